@@ -1,0 +1,144 @@
+"""The figures of the closed forms. Imported only when one is drawn, since matplotlib is slow to load."""
+
+from collections.abc import Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from nnsight_casebook.theory.inputs import Floats
+
+# From the Okabe-Ito palette, which colour-blind readers can tell apart.
+BLUE, SKY, ORANGE, VERMILION, GREY = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#555555"
+
+_MOST_TICK_LABELS = 24
+_MOST_ANNOTATED_ROWS = 8
+_LONGEST_TOKEN = 12
+
+
+def load(ax: Axes | None, loads: Floats, mass: Floats, dims: int, overflow: float, verdict: str) -> Axes:
+    """The probability of each load, split at the budget."""
+    ax = _axes(ax, 6.4, 3.8)
+    edges = np.append(loads, loads[-1] + 1) - 0.5
+    over = loads > dims
+    ax.stairs(np.where(over, 0, mass), edges, fill=True, color=SKY, label="fits")
+    ax.stairs(np.where(over, mass, 0), edges, fill=True, color=VERMILION, label="overflows")
+    ax.axvline(dims + 0.5, color=GREY, linestyle="--", label=f"{dims} dimensions")
+    ax.set_yscale("log")
+    ax.set_ylim(np.clip(overflow * 1e-3, 1e-30, 1e-4) if overflow else 1e-6, 2)
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.set(xlabel="features active at once", ylabel="probability")
+    ax.set_title(f"{verdict.capitalize()}: P(overflow) = {overflow:.2g}")
+    _legend_beside(ax)
+    return ax
+
+
+def two_features(ax: Axes | None, cosine: float, activations: Floats) -> Axes:
+    """Two features in the plane that they span, with the first along the horizontal axis."""
+    ax = _axes(ax, 6.4, 3.4)
+    angle = np.arccos(np.clip(cosine, -1, 1))
+    first = activations[0] * np.array([1.0, 0.0])
+    second = activations[1] * np.array([np.cos(angle), np.sin(angle)])
+    total = first + second
+    points = np.stack([np.zeros(2), first, second, total])
+    size = np.ptp(points, axis=0).max() or 1.0
+
+    ax.axhline(0, color=GREY, linewidth=0.5, zorder=0)
+    ax.plot(*np.stack([first, total, second]).T, color=GREY, linewidth=0.6, linestyle=":")
+    ax.plot([total[0]] * 2, [total[1], -0.08 * size], color=VERMILION, linewidth=1, linestyle="--")
+    # The widest goes first, so that all three show when they lie along one line.
+    for tip, colour, width, name in (
+        (total, GREY, 3.0, "sum"),
+        (second, ORANGE, 2.2, "feature 2"),
+        (first, BLUE, 1.6, "feature 1"),
+    ):
+        ax.plot([], [], color=colour, linewidth=width, label=name)
+        style = {"arrowstyle": "-|>", "color": colour, "linewidth": width, "shrinkA": 0, "shrinkB": 0}
+        ax.annotate("", xy=tuple(tip), xytext=(0, 0), arrowprops=style)
+
+    # The read-out as a ruler under the axis: the signal, then what the projection adds to it.
+    spans = {"signal": (0, first[0], SKY, -0.05), "interference": (first[0], total[0], VERMILION, -0.08)}
+    for name, (start, end, colour, drop) in spans.items():
+        label = f"{name} {_rounded(end - start)}"
+        ax.plot(
+            [start, end], [drop * size] * 2, color=colour, linewidth=4, solid_capstyle="butt", label=label
+        )
+    ax.plot(total[0], 0, "o", color=VERMILION, zorder=4, label=f"read-out {_rounded(total[0])}")
+
+    low, high = points.min(axis=0) - 0.15 * size, points.max(axis=0) + 0.15 * size
+    ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal", yticks=[])
+    ax.set(xlabel="along feature 1", title=f"Two features {np.degrees(angle):.3g}° apart")
+    _legend_beside(ax)
+    return ax
+
+
+def readout_bars(ax: Axes | None, signal: Floats, readout: Floats) -> Axes:
+    """Each feature's read-out against what it wrote."""
+    ax = _axes(ax, 6.4, 3.4)
+    features = np.arange(len(signal))
+    ax.stairs(readout, np.append(features, len(features)) - 0.5, fill=True, color=SKY, label="read-out")
+    ax.plot(features, signal, "o", color="black", markersize=3, label="signal")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    ax.set(xlabel="feature", ylabel="activation", title="Read-out against signal")
+    _legend_beside(ax)
+    return ax
+
+
+def neighbours(ax: Axes | None, closeness: Floats, welch_bound: float, random_coherence: float) -> Axes:
+    """A histogram of each feature's largest absolute cosine, with three coherences marked."""
+    ax = _axes(ax, 7.0, 3.6)
+    ax.hist(closeness, bins=80, range=(0, 1), color=SKY)
+    marks = (
+        ("Welch bound", welch_bound, GREY, ":"),
+        ("random directions", random_coherence, BLUE, "--"),
+        ("this dictionary", closeness.max(), VERMILION, "-"),
+    )
+    for name, value, colour, style in marks:
+        ax.axvline(value, color=colour, linestyle=style, label=f"{name} {value:.2f}")
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.set(xlabel="|cosine| with the nearest neighbour", ylabel="features", title="Nearest neighbours")
+    _legend_beside(ax, title="Coherence")
+    return ax
+
+
+def pattern_grid(
+    ax: Axes | None, pattern: Floats, tokens: Sequence[str], label: str, inseparable: Sequence[str]
+) -> Axes:
+    """Attention weights with the queries down and the keys across."""
+    ax = _axes(ax, 5.0, 4.4)
+    image = ax.imshow(pattern, cmap="Blues", vmin=0, vmax=1)
+    ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.04, 1)), label="attention")
+    ticks = range(0, len(tokens), -(-len(tokens) // _MOST_TICK_LABELS))
+    names = [_token_label(tokens[tick]) for tick in ticks]
+    ax.set_xticks(ticks, names, rotation=90 if max(map(len, names)) > 1 else 0, parse_math=False)
+    ax.set_yticks(ticks, names, parse_math=False)
+    if len(tokens) <= _MOST_ANNOTATED_ROWS:
+        for query, key in np.argwhere(pattern >= 0.005):
+            weight = pattern[query, key]
+            colour = "white" if weight > 0.6 else "black"
+            ax.text(key, query, f"{round(weight, 2):g}", ha="center", va="center", color=colour, size="small")
+    title = "no known kind" if label == "none" else label
+    ax.set(
+        xlabel="key",
+        ylabel="query",
+        title=title + (f"\n(or {', '.join(inseparable)})" if inseparable else ""),
+    )
+    return ax
+
+
+def _axes(ax: Axes | None, width: float, height: float) -> Axes:
+    return plt.subplots(figsize=(width, height), layout="constrained")[1] if ax is None else ax
+
+
+def _legend_beside(ax: Axes, title: str | None = None) -> None:
+    ax.legend(title=title, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, alignment="left")
+
+
+def _rounded(value: float) -> str:
+    return f"{round(value, 10) + 0.0:.3g}"
+
+
+def _token_label(token: str) -> str:
+    text = repr(token)[1:-1]
+    return text if len(text) <= _LONGEST_TOKEN else text[: _LONGEST_TOKEN - 1] + "…"
