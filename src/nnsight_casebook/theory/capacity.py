@@ -13,6 +13,7 @@ from nnsight_casebook.theory.inputs import (
     Floats,
     Values,
     count,
+    counted,
     fraction,
     plain,
     positive,
@@ -47,14 +48,15 @@ class Packing:
     std: Values  #: The standard deviation of the load.
     headroom: Values  #: ``dims - mean``.
     z: Values  #: The headroom in standard deviations; infinite if the load never varies.
-    overflow_probability: Values  #: The exact probability that the load exceeds ``dims``.
+    overflow_probability: Values  #: The exact P(load > dims). It underflows to 0 below about 1e-300.
     verdict: Values  #: "comfortable", "marginal", "fragile" or "infeasible".
 
     def __repr__(self) -> str:
         return (
-            f"{show(self.features, 'd')} features in {show(self.dims, 'd')} dimensions: {show(self.verdict)}.\n"
+            f"{counted(self.features, 'feature')} in {counted(self.dims, 'dimension')}: "
+            f"{show(self.verdict)}.\n"
             f"Load {show(self.mean, '.5g')} ± {show(self.std)}, headroom {show(self.headroom, '.5g')} "
-            f"({show(self.z)}σ), P(overflow) {show(self.overflow_probability, '.2g')}."
+            f"(z = {show(self.z)}), P(overflow) {show(self.overflow_probability, '.2g')}."
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -68,9 +70,10 @@ class Packing:
 
         if np.ndim(self.mean):
             raise CasebookError("A plot shows one packing. Give a single `features`, `dims` and `p_active`.")
-        margin = 5 * self.std + 2
-        first = max(0, int(min(self.mean, self.dims) - margin))
-        last = min(self.features, int(max(self.mean + margin, self.dims + margin / 2)))
+        # Far enough out that both tails leave the bottom of the plot.
+        margin = 12 * self.std + 30
+        first = max(0, int(self.mean - margin))
+        last = min(self.features, int(self.mean + margin))
         loads = np.unique(np.linspace(first, last, 2000).round().astype(int))
         mass = _mass(loads, self.features, self.p_active)
         return plots.load(ax, loads, mass, self.dims, self.overflow_probability, self.verdict)
@@ -92,7 +95,7 @@ def packing(
     >>> from nnsight_casebook import theory
     >>> theory.packing(features=1000, dims=100, p_active=0.05)
     1000 features in 100 dimensions: comfortable.
-    Load 50 ± 6.89, headroom 50 (7.25σ), P(overflow) 3.9e-11.
+    Load 50 ± 6.89, headroom 50 (z = 7.25), P(overflow) 3.9e-11.
     """
     ordered = positive("comfortable", comfortable) >= positive("fragile", fragile)
     require("comfortable", comfortable, ordered, "at least `fragile`")
@@ -147,7 +150,7 @@ def features_that_fit(dims: Values, p_active: Values, risk: Values = 1e-6) -> Va
 
     >>> from nnsight_casebook import theory
     >>> theory.features_that_fit(dims=100, p_active=0.05, risk=1e-6)
-    1211
+    1224
     """
     rates = _rates(p_active)
     dims, risk, _ = together(dims=count("dims", dims), risk=fraction("risk", risk), p_active=rates[..., 0])
@@ -194,6 +197,7 @@ def _unequal_mass(rates: Floats) -> Floats:
     """P(load = 0), P(load = 1), … up to the last that doesn't underflow.
 
     Direct convolution adds positive terms only, so the far tail keeps its relative accuracy.
+    SciPy's ``poisson_binom.sf`` loses everything below about 1e-13.
     """
     if len(rates) == 1:
         return np.array([1 - rates[0], rates[0]])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from nnsight_casebook.errors import CasebookError
-from nnsight_casebook.theory.inputs import Floats, Values, check_lengths, numbers, probability
+from nnsight_casebook.theory.inputs import Floats, Values, check_lengths, counted, numbers, probability
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +45,8 @@ class Geometry:
     def __repr__(self) -> str:
         coherence = "not measured" if self.nearest is None else f"{self.coherence:.3f}"
         return (
-            f"{self.features} features in {self.dims} dimensions. Coherence {coherence} "
+            f"{counted(self.features, 'feature')} in {counted(self.dims, 'dimension')}. "
+            f"Coherence {coherence} "
             f"(Welch bound {self.welch_bound:.3f}, random directions {self.random_coherence:.3f}).\n"
             f"Medians: interference {np.median(self.interference):.3g}, "
             f"signal-to-noise {np.median(self.snr):.3g}, "

@@ -91,6 +91,10 @@ def show(values: Values, spec: str = ".3g") -> str:
     return np.array2string(array, separator=", ", threshold=8, formatter=formatter)
 
 
+def counted(number: Values, noun: str) -> str:
+    return f"{show(number, 'd')} {noun}{'' if np.array_equal(number, 1) else 's'}"
+
+
 def check_lengths(lengths: Floats) -> None:
     """Refuse directions that can't be scaled to unit length."""
     require("directions", lengths, np.isfinite(lengths), "finite")

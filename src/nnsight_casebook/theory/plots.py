@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from nnsight_casebook.theory.inputs import Floats
+from nnsight_casebook.theory.inputs import Floats, counted
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 BLUE, SKY, ORANGE, VERMILION, GREY = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#555555"
 
-_MOST_TICK_LABELS = 24
+_MOST_TICK_LABELS = 20
 _MOST_ANNOTATED_ROWS = 8
 _LONGEST_TOKEN = 12
 
@@ -22,12 +22,16 @@ def load(ax: Axes | None, loads: Floats, mass: Floats, dims: int, overflow: floa
     ax = _axes(ax, 6.4, 3.8)
     edges = np.append(loads, loads[-1] + 1) - 0.5
     over = loads > dims
-    ax.stairs(np.where(over, 0, mass), edges, fill=True, color=SKY, label="fits")
-    ax.stairs(np.where(over, mass, 0), edges, fill=True, color=VERMILION, label="overflows")
-    ax.axvline(dims + 0.5, color=GREY, linestyle="--", label=f"{dims} dimensions")
+    for side, colour, name in ((~over, SKY, "fits"), (over, VERMILION, "overflows")):
+        # The outline keeps a single certain load visible on a wide axis.
+        ax.stairs(mass * side, edges, fill=True, facecolor=colour, edgecolor=colour, linewidth=1, label=name)
+    ax.axvline(dims + 0.5, color=GREY, linestyle="--", label=counted(dims, "dimension"))
     ax.set_yscale("log")
-    ax.set_ylim(np.clip(overflow * 1e-3, 1e-30, 1e-4) if overflow else 1e-6, 2)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    floor = np.clip(overflow * 1e-3, 1e-30, 1e-4) if overflow else 1e-6
+    shown = np.append(loads[mass >= floor], dims)
+    pad = 1 + 0.05 * np.ptp(shown)
+    ax.set(xlim=(shown.min() - pad, shown.max() + pad), ylim=(floor, 2))
+    ax.xaxis.set_major_locator(_whole_numbers())
     ax.set(xlabel="features active at once", ylabel="probability")
     ax.set_title(f"{verdict.capitalize()}: P(overflow) = {overflow:.2g}")
     _legend_beside(ax)
@@ -79,7 +83,7 @@ def readout_bars(ax: Axes | None, signal: Floats, readout: Floats) -> Axes:
     features = np.arange(len(signal))
     ax.stairs(readout, np.append(features, len(features)) - 0.5, fill=True, color=SKY, label="read-out")
     ax.plot(features, signal, "o", color="black", markersize=3, label="signal")
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    ax.xaxis.set_major_locator(_whole_numbers())
     ax.set(xlabel="feature", ylabel="activation", title="Read-out against signal")
     _legend_beside(ax)
     return ax
@@ -96,7 +100,7 @@ def neighbours(ax: Axes | None, closeness: Floats, welch_bound: float, random_co
     )
     for name, value, colour, style in marks:
         ax.axvline(value, color=colour, linestyle=style, label=f"{name} {value:.2f}")
-    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.yaxis.set_major_locator(_whole_numbers())
     ax.set(xlabel="|cosine| with the nearest neighbour", ylabel="features", title="Nearest neighbours")
     _legend_beside(ax, title="Coherence")
     return ax
@@ -106,13 +110,14 @@ def pattern_grid(
     ax: Axes | None, pattern: Floats, tokens: Sequence[str], label: str, inseparable: Sequence[str]
 ) -> Axes:
     """Attention weights with the queries down and the keys across."""
-    ax = _axes(ax, 5.0, 4.4)
+    ax = _axes(ax, 5.2, 4.8)
     image = ax.imshow(pattern, cmap="Blues", vmin=0, vmax=1)
     ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.04, 1)), label="attention")
     ticks = range(0, len(tokens), -(-len(tokens) // _MOST_TICK_LABELS))
     names = [_token_label(tokens[tick]) for tick in ticks]
     ax.set_xticks(ticks, names, rotation=90 if max(map(len, names)) > 1 else 0, parse_math=False)
     ax.set_yticks(ticks, names, parse_math=False)
+    ax.tick_params(labelsize="small")
     if len(tokens) <= _MOST_ANNOTATED_ROWS:
         for query, key in np.argwhere(pattern >= 0.005):
             weight = pattern[query, key]
@@ -128,7 +133,11 @@ def pattern_grid(
 
 
 def _axes(ax: Axes | None, width: float, height: float) -> Axes:
-    return plt.subplots(figsize=(width, height), layout="constrained")[1] if ax is None else ax
+    return plt.subplots(figsize=(width, height), layout="compressed")[1] if ax is None else ax
+
+
+def _whole_numbers() -> MaxNLocator:
+    return MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
 
 
 def _legend_beside(ax: Axes, title: str | None = None) -> None:
