@@ -1,0 +1,1 @@
+"""One file for each analysis: arguments in, a labelled dataset out."""

@@ -1,0 +1,90 @@
+"""Case H: what do sites do together that they don't do alone?"""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .. import theory
+from ..driver import limits
+from ..driver.experiment import Experiment, require_gap, spell
+from ..driver.settings import Settings
+from ..driver.subject import Subject, require_count
+from ..errors import CasebookError
+from ..task import Task
+from .grids import listed_sites
+from .recovery import baselines, patch, recovered
+
+EXACT_SITES = 8
+
+
+def compose(
+    subject: Subject, task: Task, names: Any, settings: Settings, additive: float, samples: int, seed: int
+) -> xr.Dataset:
+    theory.interaction_verdict(0.0, additive=additive)  # A bad threshold is refused before the work.
+    require_count(samples, "samples", least=2)
+    pairs = spell(subject, task)
+    sites = listed_sites(subject.anatomy, pairs, names)
+    count = len(sites)
+    if count < 2:
+        raise CasebookError("compose needs at least two sites. For one, use book.recovery(task, [site]).")
+    exact = count <= EXACT_SITES or 2**count <= 2 * samples * count
+    limits.check_size(2**count if exact else 2 * samples * count, len(pairs))
+    # A coalition is a bit mask. Each sampled order is paired with its reverse, which cancels most of the error.
+    drawn = np.random.default_rng(seed).permuted(
+        np.tile(np.arange(count), (0 if exact else samples, 1)), axis=1
+    )
+    orders = np.concatenate([drawn, drawn[:, ::-1]])
+    chains = [list(accumulate(1 << int(player) for player in order)) for order in orders]
+    singles, everyone = [1 << player for player in range(count)], (1 << count) - 1
+    masks = (
+        range(1, everyone + 1) if exact else sorted({*singles, *(mask for chain in chains for mask in chain)})
+    )
+
+    experiment = Experiment(subject, pairs, settings, sites)
+    require_gap(experiment)
+    scores = experiment.scores(
+        [patch(*(site for at, site in enumerate(sites) if mask >> at & 1)) for mask in masks]
+    )
+    patched = {0: experiment.corrupt, **dict(zip(masks, scores.values, strict=True))}
+    gain = {mask: values - experiment.corrupt for mask, values in patched.items()}
+    if exact:
+        shares, error = theory.shapley_values(np.stack(list(gain.values()))), np.zeros(count)
+    else:
+        steps = np.diff([[gain[mask] for mask in (0, *chain)] for chain in chains], axis=1)
+        by_player = np.take_along_axis(steps, np.argsort(orders)[..., None], axis=1)
+        paired = (by_player[:samples] + by_player[samples:]) / 2
+        shares, error = paired.mean(0), paired.mean(-1).std(0, ddof=1) / np.sqrt(samples) / experiment.gap
+
+    gaps, alone = experiment.clean - experiment.corrupt, np.stack([patched[mask] for mask in singles])
+    estimates = {
+        "alone": recovered(experiment, alone),
+        "shapley": theory.ratio_interval(shares, gaps),
+        "together": recovered(experiment, patched[everyone]),
+        "interaction": theory.ratio_interval(gain[everyone] - sum(gain[mask] for mask in singles), gaps),
+    }
+    noise = scores.noise.max() * np.sqrt(count + 1) / experiment.gap
+    variables: dict[str, Any] = {
+        name + end: (("site",) * np.ndim(part), part)
+        for name, estimate in estimates.items()
+        for end, part in zip(("", "_low", "_high"), estimate, strict=True)
+    }
+    variables |= {
+        "shapley_error": ("site", error),
+        "ranking": ("site", np.argsort(np.argsort(-estimates["alone"][0], kind="stable")) + 1),
+        "verdict": theory.interaction_verdict(estimates["interaction"], noise=noise, additive=additive),
+        "patched": (("site", "prompt"), alone),
+        "patched_together": ("prompt", patched[everyone]),
+    }
+    shapley = "exact" if exact else f"sampled from {2 * samples} orders"
+    return xr.Dataset(
+        {**variables, **baselines(experiment)},
+        {"site": [str(site) for site in sites], "prompt": np.arange(len(pairs))},
+        {
+            "analysis": "composition",
+            "shapley": shapley,
+            "thresholds": {"additive": additive},
+            **experiment.provenance(),
+        },
+    )

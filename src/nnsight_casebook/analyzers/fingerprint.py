@@ -1,0 +1,162 @@
+"""Case G: which kind of head is this?"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from .. import theory
+from ..driver.prompts import Tokens
+from ..driver.subject import Subject
+from ..driver.watching import Watch
+from ..engine.direct import token_directions
+from ..engine.heads import Reducer, combined, copying_sums, pattern_sums
+from ..errors import CasebookError
+from .attending import HeadSums, from_prompts, from_trace, mean
+
+_COPY_CANDIDATES = 32
+_KEPT_WEIGHTS = 1 << 21
+
+
+class _Targets:
+    """Makes each batch's reducer, and counts the queries that have a target."""
+
+    def __init__(
+        self, subject: Subject, patterns: Mapping[str, Any] | None, threshold: float, copying: bool
+    ) -> None:
+        self.subject, self.patterns, self.threshold = subject, dict(patterns or {}), threshold
+        self.kinds = [*theory.pattern_targets([0]), *map(str, self.patterns)]
+        if len({*self.kinds, "none"}) <= len(self.kinds):
+            raise CasebookError(
+                f"Give your patterns names of their own: 'none' and {self.kinds[:5]} are taken."
+            )
+        theory.head_label(
+            [0.0], [0.0], ["any"], threshold=threshold
+        )  # A bad threshold is refused before the work.
+        self.counts: dict[tuple[int, int], np.ndarray] = defaultdict(lambda: np.zeros((2, len(self.kinds))))
+        self.heads = sum(core.heads for *_, core in subject.anatomy.cores())
+        self.shown: dict[int, int] = {}
+        self.reasons: dict[str, str] = {}
+        if not copying:
+            self.reasons["copying"] = "it was not asked for"
+        elif subject.remote:
+            self.reasons["copying"] = "it needs gradients, which NDIF doesn't give"
+        elif not subject.speller.predicts_tokens():
+            self.reasons["copying"] = "the model's outputs are not tokens"
+
+    def __call__(self, tokens: Tokens, queries: int, stack: int, step: int) -> Reducer:
+        anatomy, (rows, length) = self.subject.anatomy, tokens.real.shape
+        looks_back = stack == 1 or anatomy.causal or anatomy.feed.kind == "causal"
+        targets = torch.zeros(len(self.kinds), rows, queries, length, dtype=torch.bool)
+        for row, real in enumerate(tokens.real):
+            at = real.nonzero()[:, 0]
+            asking = (at >= length - queries).numpy()
+            found = self._of(np.arange(len(at)) if tokens.ids is None else tokens.ids[row, at].numpy())[
+                :, asking
+            ]
+            targets[:, row, at[asking, None] - (length - queries), at] = torch.from_numpy(found)
+            visible = (np.tri(len(at)) if looks_back else np.ones((len(at), len(at))))[asking].astype(bool)
+            chance = (found & visible).sum(-1) / visible.sum(-1)
+            self.counts[step, stack] += np.stack([found.any(-1).sum(-1), chance.sum(-1)])
+        # Only the first prompt's patterns are kept for plotting, and only as much as stays small.
+        shown = tokens.real[0].nonzero()[
+            : 0 if stack in self.shown else self.shown.get(0, math.isqrt(_KEPT_WEIGHTS // self.heads)), 0
+        ]
+        if stack and len(shown) != self.shown[0]:
+            shown = shown[:0]
+        self.shown.setdefault(stack, len(shown))
+        reducers: list[Reducer] = [partial(pattern_sums, targets, shown)]
+        if (
+            not step
+            and stack == anatomy.layers[-1].stack
+            and tokens.ids is not None
+            and "copying" not in self.reasons
+        ):
+            reducers += self._copying(tokens.ids, tokens.real)
+        return partial(combined, reducers)
+
+    def _of(self, ids: np.ndarray) -> np.ndarray:
+        found = list(theory.pattern_targets(ids).values())
+        for name, pattern in self.patterns.items():
+            own = np.asarray(pattern(ids) if callable(pattern) else pattern)
+            if own.shape != (len(ids), len(ids)) or not np.isin(own, (0, 1)).all():
+                raise CasebookError(
+                    f"The pattern {name!r} must be a {len(ids)} × {len(ids)} matrix of 0 and 1, queries down and keys "
+                    "across, or a function that makes one from the token ids."
+                )
+            found.append(own.astype(bool))
+        return np.stack(found)
+
+    def _copying(self, ids: torch.Tensor, real: torch.Tensor) -> list[Reducer]:
+        places = []
+        for row, keep in zip(ids, real, strict=True):
+            at = keep.nonzero()[1:, 0]  # Heads treat the first position as a resting place, not as a token.
+            firsts = np.sort(np.unique(row[at].numpy(), return_index=True)[1])[:_COPY_CANDIDATES]
+            places.append(at[firsts if len(firsts) > 1 else firsts[:0]])
+        distinct, which = torch.cat([row[at] for row, at in zip(ids, places, strict=True)]).unique(
+            return_inverse=True
+        )
+        if not len(distinct):
+            return []
+        try:
+            directions = token_directions(self.subject.rig(), distinct)
+        except CasebookError as error:
+            self.reasons["copying"] = str(error)
+            return []
+        return [partial(copying_sums, directions, places, list(which.split([len(at) for at in places])))]
+
+    def dataset(self, sums: HeadSums) -> xr.Dataset:
+        attention = np.moveaxis(sums.get("attention", len(self.kinds)), -1, 0)
+        stacks = [layer.stack for layer in self.subject.anatomy.layers]
+        counts = np.array(
+            [[self.counts[step, stack] for stack in stacks] for step in range(attention.shape[1])]
+        )
+        rows, chance = counts.transpose(2, 3, 0, 1)[..., None]
+        score, chance = mean(attention, rows), mean(chance, rows)
+        label = theory.head_label(score, chance, self.kinds, threshold=self.threshold, rows=rows)
+        variables = {
+            "score": (("kind", "step", "layer", "head"), score),
+            "chance": (("kind", "step", "layer"), chance[..., 0]),
+            "label": (("step", "layer", "head"), np.where(np.isnan(attention[0]), "not measured", label)),
+            "copying": (("layer", "head"), mean(sums.get("copied"), sums.get("copyable"))[0]),
+        }
+        coords: dict[str, Any] = {"kind": self.kinds}
+        if "pattern" in sums.steps[0]:
+            variables["pattern"] = (("layer", "head", "query", "key"), sums.steps[0]["pattern"])
+            coords["token"] = ("query", sums.tokens[0][: self.shown[0]])
+        reasons = {
+            kind: "no query has such a target in these prompts"
+            for kind, n in zip(self.kinds, rows, strict=True)
+            if not n.any()
+        }
+        attrs = {
+            "analysis": "fingerprint",
+            "thresholds": {"threshold": self.threshold},
+            "not_measured": reasons | self.reasons,
+        }
+        data = sums.dataset(self.subject, variables, coords, attrs)
+        return data.transpose("step", ..., missing_dims="ignore")
+
+
+def fingerprint(
+    subject: Subject,
+    prompts: Any,
+    patterns: Mapping[str, Any] | None = None,
+    threshold: float = 0.3,
+    copying: bool = True,
+    seed: int = 0,
+) -> xr.Dataset:
+    targets = _Targets(subject, patterns, threshold, copying)
+    return targets.dataset(from_prompts(subject, prompts, seed, targets, scales=False))
+
+
+def watch_fingerprint(
+    watch: Watch, patterns: Mapping[str, Any] | None, threshold: float, copying: bool, seed: int
+) -> Callable[[], xr.Dataset]:
+    targets = _Targets(watch.subject, patterns, threshold, copying)
+    return partial(targets.dataset, from_trace(watch, targets, scales=False))

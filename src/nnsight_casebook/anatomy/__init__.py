@@ -1,0 +1,1 @@
+"""What a model is made of, found by one probe run and checked by its behaviour."""

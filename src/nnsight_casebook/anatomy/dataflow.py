@@ -1,0 +1,213 @@
+"""Record which operation fed which during one forward pass."""
+
+import re
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .points import Route, tensors_in
+from .products import COMPOSITE, FUSED, PRODUCTS, SOFTMAXES, Product, name_of
+
+_MATRIX = re.compile(r"linear|mm|matmul|einsum|conv|gem[mv]")
+_SHAPE_ONLY = re.compile(r"(zeros|ones|empty|full|rand|randn)_like|new_(zeros|ones|empty|full)")
+_FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "__getitem__"})
+
+
+@dataclass(eq=False)
+class Node:
+    """An operation whose result depends on the model's input."""
+
+    op: str
+    time: int
+    call: "Call | None"
+    parents: list["Node"]
+    matrix: bool = False
+    """It applies a weight matrix."""
+    products: list["Node"] = field(default_factory=list)
+    """The products of two activations that it is a function of, with no other product since."""
+    softmaxed: bool = False
+    table: int = 0
+    """For an embedding, its number of rows."""
+
+
+@dataclass(eq=False)
+class Slot:
+    """An activation going into or out of a module."""
+
+    route: Route
+    node: Node
+    tensor: torch.Tensor
+
+
+@dataclass(eq=False)
+class Call:
+    module: torch.nn.Module
+    parent: "Call | None"
+    start: int
+    inputs: list[Slot]
+    end: int = 0
+    outputs: list[Slot] = field(default_factory=list)
+    width: int | None = None
+    """The length of the tuple that it returned, if it did."""
+    product_times: list[int] = field(default_factory=list)
+
+    def holds(self, time: int) -> bool:
+        return self.start <= time <= self.end
+
+    def lineage(self) -> Iterator["Call"]:
+        call: Call | None = self
+        while call is not None:
+            yield call
+            call = call.parent
+
+
+@dataclass(eq=False)
+class Mix:
+    """An operation that weights values by an attention pattern."""
+
+    node: Node
+    values: Node
+    scores: list[Node]
+    shape: tuple[int, ...]
+    """[row, head, query, feature], or () if it has some other layout."""
+    silenced: torch.Tensor | None
+    """The [row, head, query] entries that the probe set to zero, to see where each head goes."""
+
+
+class Dataflow(TorchFunctionMode):
+    """The graph of a forward pass: operations, module calls and attention."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.rows = rows
+        self.nodes: list[Node] = []
+        self.calls: list[Call] = []
+        self.mixes: list[Mix] = []
+        self.position_tables: list[int] = []
+        self._open: Call | None = None
+        self._clock = count()
+        self._activations = WeakIdKeyDictionary()
+        self._weights = WeakIdKeyDictionary()
+
+    def record(self, module: torch.nn.Module, fed: Iterable[torch.Tensor], run: Callable[[], Any]) -> Any:
+        for tensor in fed:
+            self._activations[tensor] = Node("input", next(self._clock), None, [])
+        with ExitStack() as stack:
+            for part in module.modules():
+                # Outside the user's own hooks, which count as part of the module.
+                stack.enter_context(part.register_forward_pre_hook(self._in, with_kwargs=True, prepend=True))
+                stack.enter_context(part.register_forward_hook(self._out))
+            with self:
+                return run()
+
+    def within(self, call: Call) -> list[Node]:
+        first, last = (
+            bisect(self.nodes, time, key=lambda node: node.time) for time in (call.start, call.end)
+        )
+        return self.nodes[first:last]
+
+    def _slots(self, value: Any) -> list[Slot]:
+        known = self._activations
+        return [Slot(route, known[tensor], tensor) for route, tensor in tensors_in(value) if tensor in known]
+
+    def _in(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        self._open = Call(module, self._open, next(self._clock), self._slots((args, kwargs)))
+        self.calls.append(self._open)
+
+    def _out(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        call = self._open
+        assert call is not None
+        call.end, call.outputs = next(self._clock), self._slots(output)
+        call.width = len(output) if isinstance(output, tuple | list) else None
+        self._open = call.parent
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, op = kwargs or {}, name_of(func)
+        if op == COMPOSITE:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        result = func(*args, **kwargs)
+        made = [tensor for _, tensor in tensors_in(args[0] if op == "__setitem__" else result)]
+        if not made or _SHAPE_ONLY.fullmatch(op):
+            return result
+        time = next(self._clock)
+        if op in PRODUCTS and self._open:
+            for call in self._open.lineage():
+                call.product_times.append(time)
+        used = [tensor for _, tensor in tensors_in(args[:1] if op in _FIRST_ONLY else (args, kwargs))]
+        parents = [self._activations[tensor] for tensor in used if tensor in self._activations]
+        weighted = any(map(self._is_weight, used))
+        if op == "__getitem__" and weighted and self._open and not args[0].ndim > 2:
+            # Indexing a table by the input is an embedding; indexing a stack of experts is not.
+            parents = [slot.node for slot in self._slots(args[1:])]
+        if not parents:
+            if op == "embedding":
+                self.position_tables.append(len(args[1]))
+            if weighted:
+                self._weights.update(dict.fromkeys(made, True))
+            return result
+        node = Node(op, time, self._open, parents, matrix=weighted and bool(_MATRIX.search(op)))
+        if op == "embedding":
+            node.table = len(args[1])
+        self._follow_attention(node, func, args, kwargs, result)
+        self.nodes.append(node)
+        for tensor in made:
+            self._activations[tensor] = node
+        return result
+
+    def _is_weight(self, tensor: torch.Tensor) -> bool:
+        return (isinstance(tensor, torch.nn.Parameter) and tensor.ndim > 1) or tensor in self._weights
+
+    def _follow_attention(self, node: Node, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if node.matrix:
+            return
+        if node.op == FUSED:
+            values = self._activations.get(args[2] if len(args) > 2 else kwargs["value"], node.parents[-1])
+            self._add_mix(node, values, [node], result if result.ndim == 4 else None)
+        elif node.op in PRODUCTS and len(node.parents) > 1:
+            if not (pattern := next((parent for parent in node.parents if parent.softmaxed), None)):
+                node.products = [node]
+                return
+            try:
+                product = Product(func, args, kwargs)
+                heads = product.left.shape[:-2].numel() // self.rows
+                mixed = product.result_by_head(result, heads) if node.parents[-2] is pattern else None
+            except (ValueError, TypeError, RuntimeError):
+                mixed = None  # An exotic layout: the layer has attention, but no heads that we can name.
+            self._add_mix(node, node.parents[-1], pattern.products, mixed)
+        else:
+            node.products = list({one: None for parent in node.parents for one in parent.products})
+            after = node.op in SOFTMAXES or any(parent.softmaxed for parent in node.parents)
+            node.softmaxed = bool(node.products) and after
+
+    def _add_mix(self, node: Node, values: Node, scores: list[Node], mixed: torch.Tensor | None) -> None:
+        silenced = None
+        if mixed is not None and not mixed.is_meta:
+            generator = torch.Generator().manual_seed(len(self.mixes))
+            silenced = torch.rand(mixed.shape[:3], generator=generator) < 0.4
+            silenced[:, :, 0] = False  # The first position shows whether the model looks ahead.
+            mixed.masked_fill_(silenced.to(mixed.device)[..., None], 0)
+        self.mixes.append(Mix(node, values, scores, () if mixed is None else tuple(mixed.shape), silenced))
+
+
+def downstream(sources: Iterable[Node], nodes: Iterable[Node], stops: Callable[[Node], bool]) -> set[Node]:
+    """The sources, and every one of ``nodes`` that they reach without passing through a stop."""
+    reached = set(sources)
+    for node in nodes:
+        if not stops(node) and any(parent in reached for parent in node.parents):
+            reached.add(node)
+    return reached
+
+
+def common_call(nodes: Iterable[Node]) -> Call:
+    """The innermost module call that holds all the nodes."""
+    first, *others = nodes
+    assert first.call is not None
+    return next(call for call in first.call.lineage() if all(call.holds(node.time) for node in others))

@@ -1,0 +1,79 @@
+"""How to call a model on a batch of inputs."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from ..errors import CasebookError
+from ..task import as_prompts
+from .parts import Feed
+
+PROBE_TOKENS = 7
+
+
+def call_arguments(
+    feed: Feed, inputs: torch.Tensor, decoder: torch.Tensor | None = None, cache: Any = None, cached: int = 0
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Arguments for unpadded rows, which follow ``cached`` tokens in ``cache``."""
+    if feed.keyword is None:
+        return (inputs,), {}
+    kwargs = {feed.keyword: inputs, **feed.constants}
+    if feed.masked:
+        kwargs["attention_mask"] = inputs.new_ones(len(inputs), cached + inputs.shape[1])
+    if feed.decoder_start is not None:
+        start = torch.full((len(inputs), 1), feed.decoder_start, device=inputs.device)
+        kwargs["decoder_input_ids"] = start if decoder is None else decoder
+    if cache is not None and feed.cache_keyword:
+        kwargs.update({feed.cache_keyword: cache, "use_cache": True})
+    return (), kwargs
+
+
+def library_model(module: torch.nn.Module) -> Any:
+    """The transformers model that this module is, or that an adapter wraps; else None."""
+    inner: Any = module.get_base_model() if hasattr(module, "get_base_model") else module  # type: ignore[operator]
+    return inner if hasattr(inner, "main_input_name") and hasattr(inner, "config") else None
+
+
+def find_feed(module: torch.nn.Module) -> Feed:
+    """What the signature tells. The kind is settled by the probe run."""
+    if (inner := library_model(module)) is None:
+        return Feed("causal")
+    takes, config = inspect.signature(type(inner).forward).parameters, inner.config
+    start = None
+    if config.is_encoder_decoder:
+        start = getattr(config, "decoder_start_token_id", None)
+        start = inner.generation_config.decoder_start_token_id if start is None else start
+        if start is None:
+            raise CasebookError("The decoder has no first token. Set config.decoder_start_token_id.")
+    return Feed(
+        kind="seq2seq" if config.is_encoder_decoder else "causal",
+        keyword=inner.main_input_name,
+        masked=inner.main_input_name == "input_ids" and "attention_mask" in takes,
+        constants={"use_cache": False} if "use_cache" in takes else {},
+        cache_keyword=next((name for name in ("cache", "past_key_values") if name in takes), None),
+        decoder_start=start,
+    )
+
+
+def probe_rows(module: torch.nn.Module, feed: Feed, tokenizer: Any, example: Any) -> torch.Tensor:
+    """A few inputs that differ only at their end, so that a model that looks ahead shows it."""
+    config = getattr(library_model(module), "config", None)
+    if example is None and feed.keyword == "pixel_values" and isinstance(config.image_size, int):  # type: ignore[union-attr]
+        shape = (1, config.num_channels, config.image_size, config.image_size)  # type: ignore[union-attr]
+        example = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    if example is None and (feed.keyword == "input_ids" or (feed.keyword is None and tokenizer is not None)):
+        example = list(range(4, 4 + PROBE_TOKENS))
+    if example is None:
+        raise CasebookError(
+            "This model has no tokenizer, so one input is needed to find its parts: "
+            "Casebook(model, example=token_ids), or example=tensor with the batch as its first axis."
+        )
+    prompts = as_prompts(example, "example")
+    if not prompts or (isinstance(prompts[0], str) and tokenizer is None):
+        raise CasebookError("example= must be token ids or a tensor, since this model has no tokenizer.")
+    first = torch.as_tensor(tokenizer(prompts[0])["input_ids"] if isinstance(prompts[0], str) else prompts[0])
+    # The batch must be told from the positions by its size.
+    rows = torch.stack([first] * (3 if len(first) == 2 else 2))
+    rows[-1, -1] = -first[-1] if first.is_floating_point() else (first[-1] - 1).abs()
+    return rows

@@ -1,0 +1,158 @@
+"""Plain data: the parts that a model was found to have, and those that a user names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import CasebookError
+from ..sites import HEAD_PARTS, Key, Site
+from .points import Point, Route
+
+NAMING = (
+    "If the model has such parts, name them: "
+    "Casebook(model, parts=Parts(blocks='layers.*', projection='attn.out', heads=8, mlp='ffn'))."
+)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Names for the parts of a model, where the probe can't find them. What is left out is still found.
+
+    Named parts get the same checks of their behaviour as found ones.
+
+    Args:
+        blocks: The blocks' module paths in running order, or one pattern such as ``"layers.*"``.
+        projection: The attention's output projection, as a path within a block.
+        heads: How many heads lie side by side in the projection's input.
+        mlp: The MLP, as a path within a block.
+
+    >>> Parts(blocks="blocks.*", mlp="mlp").mlp
+    'mlp'
+    """
+
+    blocks: str | Sequence[str] | None = None
+    projection: str | None = None
+    heads: int | None = None
+    mlp: str | None = None
+
+
+@dataclass(frozen=True)
+class Core:
+    """One attention computation, by the count of matrix products within the module that runs it."""
+
+    path: str
+    scores_call: int | None
+    """None if the scores are a sum of several products."""
+    mix_call: int
+    heads: int
+    order: float
+
+    def point(self, name: str) -> Point:
+        step = ("q", "k", "v", "pattern", "seen", "mixed").index(name)
+        location = f"{self.path}.casebook{self.mix_call}.{name}"
+        return Point(location, (), self.order + step / 10, "heads", self.heads)
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    stack: int
+    output: Point
+    width: int | None
+    """The length of the tuple that the block returns, if it does."""
+    points: dict[str, Point]
+    missing: dict[str, str]
+    """Why a part is not among the points."""
+    cores: tuple[Core, ...]
+    tokenwise: tuple[tuple[Point, Point], ...]
+    """Input and output of the costly modules after attention, which treat each position alone."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How the model is called."""
+
+    kind: str
+    """"causal", "masked", "seq2seq" or "classifier"."""
+    keyword: str | None = None
+    """The input's keyword, or None if it goes by position."""
+    masked: bool = False
+    constants: dict[str, Any] = field(default_factory=dict)
+    cache_keyword: str | None = None
+    decoder_start: int | None = None
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    root: str
+    feed: Feed
+    layers: tuple[Layer, ...]
+    width: int
+    logits: Route
+    outputs: int
+    """The width of the logits."""
+    exit: Point
+    """The residual stream as the model's tail receives it."""
+    unembedding: Point | None
+    """The input of the module that makes the logits."""
+    bare_logits: bool
+    """The unembedding's output is returned as it is, with no cap or scale."""
+    causal: bool
+    """A later token was seen to leave the earlier positions alone."""
+    gelus: tuple[Point, ...]
+    """The inputs of modules that compute GELU's tanh form in many small steps."""
+    fused: bool
+    """Its submodules run only while a function mode is on, as in torch's own transformer layers."""
+    positions: int | None
+    """For inputs that aren't tokens, how many positions the probe's example had."""
+    vocabulary: int | None
+    context: int | None
+    example: Any
+
+    def point(self, key: Key) -> Point:
+        layer, part = key
+        if not 0 <= layer < len(self.layers):
+            raise CasebookError(f"There is no layer {layer}: the layers are L0 to L{len(self.layers) - 1}.")
+        found = self.layers[layer]
+        if part not in found.points:
+            raise CasebookError(f"Layer {layer} has no {part!r} site: {found.missing[part]}. {NAMING}")
+        return found.points[part]
+
+    def check(self, site: Site) -> Point:
+        try:
+            point = self.point(site.key)
+        except CasebookError as error:
+            raise CasebookError(f"Site {site}: {error}") from None
+        if site.head is not None and site.head >= point.heads:
+            raise CasebookError(f"Site {site}: layer {site.layer} has heads 0 to {point.heads - 1}.")
+        return point
+
+    def sites(self, part: str) -> list[Site]:
+        """Every site of one kind."""
+        found = [
+            Site(index, part, head)
+            for index, layer in enumerate(self.layers)
+            if part in layer.points
+            for head in (range(layer.points[part].heads) if part in HEAD_PARTS else [None])
+        ]
+        if not found:
+            reasons = "; ".join(dict.fromkeys(layer.missing[part] for layer in self.layers))
+            raise CasebookError(f"No layer of this model has {part!r} sites: {reasons}. {NAMING}")
+        return found
+
+    def cores(self) -> list[tuple[int, int, Core]]:
+        """Every self-attention computation, with its layer and the index of its first head."""
+        found = [
+            (index, sum(before.heads for before in layer.cores[:at]), core)
+            for index, layer in enumerate(self.layers)
+            for at, core in enumerate(layer.cores)
+        ]
+        if not found:
+            reasons = "; ".join(dict.fromkeys(layer.missing["pattern"] for layer in self.layers))
+            raise CasebookError(f"No layer of this model has attention patterns to look at: {reasons}.")
+        return found
+
+    def absent(self, part: str) -> dict[str, str]:
+        return {
+            f"L{at}": layer.missing[part] for at, layer in enumerate(self.layers) if part in layer.missing
+        }

@@ -1,0 +1,450 @@
+"""The facade: one thin method for each analyzer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import nnsight
+
+from .anatomy.parts import Parts
+from .anatomy.summary import summarize
+from .driver import interventions, records
+from .driver.settings import Settings
+from .driver.subject import Subject
+from .driver.watching import Watch, is_tracer
+from .files import PathLike
+from .sites import parse_site
+from .task import Task
+
+if TYPE_CHECKING:
+    from .display.result import Result
+
+Sites = str | Sequence[str]
+MetricLike = str | Callable[..., Any] | None
+Positions = bool | str | Sequence[int | str]
+
+
+class Casebook:
+    """The analyzers, registered on one nnsight model. One probe run finds its parts.
+
+    Args:
+        model: A ``TransformersModel``, ``LanguageModel`` or ``NNsight``, edited or not. It is left as it is.
+        example: One input, for a model that has no tokenizer: token ids, or a tensor with the batch first.
+        tokenizer: For a model that doesn't bring its own.
+        parts: Names for the parts that the probe can't find.
+        shortcuts: ``False`` for the plain path, or the names of those to allow.
+        memory: Bytes for one batch, and as many again for recorded runs. By default 128 MiB on a CPU, and an
+            eighth of a GPU.
+        progress: Whether sweeps that take over two seconds show a bar.
+        distributed: Share sweeps among the ``torch.distributed`` ranks.
+        remote: Run on NDIF: ``True`` for nnsight's configured host, or a host's URL.
+
+    >>> from nnsight_casebook import toys
+    >>> book = Casebook(toys.induction_model())
+    >>> book.recovery(toys.induction_task()).data["verdict"].sel(layer=1, head=1).item()
+    'mediates'
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        example: Any = None,
+        tokenizer: Any = None,
+        parts: Parts | None = None,
+        shortcuts: bool | Sequence[str] = True,
+        memory: int | None = None,
+        progress: bool = True,
+        distributed: bool = False,
+        remote: bool | str = False,
+    ) -> None:
+        self.model = model
+        self._subject = Subject(
+            model, tokenizer, example, parts or Parts(), shortcuts, memory, progress, remote, distributed
+        )
+
+    def __repr__(self) -> str:
+        return summarize(self._subject.anatomy, self._subject.provenance())
+
+    def recovery(
+        self,
+        task: Task,
+        sites: Sites = "heads",
+        by_position: Positions = False,
+        metric: MetricLike = None,
+        batch_size: int | None = None,
+        *,
+        method: str = "exact",
+        top: int = 24,
+        mediates: float = 0.5,
+        null: float = 0.05,
+        checkpoint: PathLike | None = None,
+    ) -> "Result":
+        """Patch each site's clean value into the corrupt run, and measure how much of the gap comes back.
+
+        Args:
+            task: The pairs of prompts.
+            sites: ``"heads"``, ``"attn"``, ``"mlp"``, ``"resid"``, ``"q"``, ``"k"``, ``"v"``, ``"pattern"``,
+                ``"cross_heads"``, ``"cross"``, or a list of sites.
+            by_position: ``True`` for each position, lined up at the last token; ``"named"`` for those that the
+                task names; or a list of indices and names.
+            metric: ``"logit_diff"`` (the default with a foil), ``"prob"`` (without), ``"logprob"``, ``"kl"``,
+                or a function from [rows, vocabulary] logits to one score a row.
+            batch_size: Rows in one pass, in place of the memory budget.
+            method: ``"attribution"`` estimates every site from gradients, and measures the ``top`` exactly.
+            top: How many of the largest estimates to measure.
+            mediates: The recovery from which a site mediates.
+            null: How near 0 a recovery must be to count as none.
+            checkpoint: A file that keeps finished work, from which the same call goes on.
+
+        >>> from nnsight_casebook import toys
+        >>> book = Casebook(toys.induction_model())
+        >>> result = book.recovery(toys.induction_task(), ["L1H1", "L0H3"])
+        >>> result.data["recovery"].values.round(2).tolist()
+        [1.0, 0.0]
+        """
+        settings, thresholds = Settings(metric, batch_size, checkpoint), {"mediates": mediates, "null": null}
+        return self._analyze("recovery.recovery", task, sites, by_position, settings, thresholds, method, top)
+
+    def diagnose(
+        self,
+        task: Task,
+        sites: Sites = "heads",
+        ablations: Sequence[str] = ("zero", "mean", "resample"),
+        *,
+        by_position: Positions = False,
+        metric: MetricLike = None,
+        batch_size: int | None = None,
+        matters: float = 0.1,
+        checkpoint: PathLike | None = None,
+    ) -> "Result":
+        """Set what each site recovers against what ablating it costs, under each baseline.
+
+        ``matters`` is the share of the gap from which either counts. The rest is as in :meth:`recovery`.
+
+        >>> from nnsight_casebook import toys
+        >>> book = Casebook(toys.induction_model())
+        >>> book.diagnose(toys.induction_task(), [toys.HEADS["generic"]]).data["verdict"].values.tolist()
+        [['needed'], ['inert'], ['inert']]
+        """
+        settings = Settings(metric, batch_size, checkpoint)
+        return self._analyze("diagnosis.diagnose", task, sites, by_position, ablations, settings, matters)
+
+    def compose(
+        self,
+        task: Task,
+        sites: "Sites | Result",
+        *,
+        metric: MetricLike = None,
+        batch_size: int | None = None,
+        additive: float = 0.02,
+        samples: int = 16,
+        seed: int = 0,
+        checkpoint: PathLike | None = None,
+    ) -> "Result":
+        """Patch sites alone and together: their interaction, and each one's Shapley share.
+
+        The shares are exact for up to 8 sites. Beyond, they come from ``samples`` random orders and their
+        reverses, with a standard error. An interaction within ``additive`` of 0 counts as none.
+
+        >>> from nnsight_casebook import toys
+        >>> book = Casebook(toys.induction_model())
+        >>> book.compose(toys.induction_task(), ["L0H0", "L1H1"]).data["verdict"].item()
+        'redundant'
+        """
+        settings = Settings(metric, batch_size, checkpoint)
+        return self._analyze(
+            "composition.compose", task, _site_names(sites), settings, additive, samples, seed
+        )
+
+    def find_circuit(
+        self,
+        task: Task,
+        target: float = 0.9,
+        *,
+        most: int = 12,
+        candidates: int = 20,
+        seed: int = 0,
+        metric: MetricLike = None,
+        batch_size: int | None = None,
+    ) -> "Result":
+        """Greedily choose heads whose joint patch recovers ``target``, on one half of the pairs; report on the other.
+
+        After the best head, it chooses among the next ``candidates`` best, up to ``most`` heads in all.
+
+        >>> from nnsight_casebook import toys
+        >>> circuit = Casebook(toys.induction_model()).find_circuit(toys.induction_task())
+        >>> circuit.data.sizes["size"], circuit.data["reached"].item()
+        (1, True)
+        """
+        return self._analyze(
+            "circuit.find_circuit", task, target, most, candidates, seed, Settings(metric, batch_size)
+        )
+
+    def paths(
+        self,
+        task: Task,
+        to: Sites = "logits",
+        *,
+        by_position: Positions = False,
+        metric: MetricLike = None,
+        batch_size: int | None = None,
+        mediates: float = 0.5,
+        null: float = 0.05,
+        checkpoint: PathLike | None = None,
+    ) -> "Result":
+        """Each earlier head's recovery along its direct path into some sites, or into the logits.
+
+        A direct path may pass through MLPs, but through no other head.
+
+        >>> from nnsight_casebook import toys
+        >>> book = Casebook(toys.induction_model())
+        >>> book.paths(toys.induction_task(), to="L1H1.k").data["recovery"].values.round(2).tolist()
+        [[1.0, 0.0, 0.0, 0.0]]
+        """
+        settings, thresholds = Settings(metric, batch_size, checkpoint), {"mediates": mediates, "null": null}
+        return self._analyze("paths.paths", task, to, by_position, settings, thresholds)
+
+    def wiring(
+        self,
+        task: Task,
+        heads: "Sites | Result",
+        *,
+        metric: MetricLike = None,
+        batch_size: int | None = None,
+        mediates: float = 0.5,
+        null: float = 0.05,
+    ) -> "Result":
+        """Every direct path among some heads, or those of a circuit, and into the logits. It plots as a graph.
+
+        >>> from nnsight_casebook import toys
+        >>> graph = Casebook(toys.induction_model()).wiring(toys.induction_task(), ["L0H0", "L1H1"])
+        >>> graph.data["label"].values.tolist()
+        ['previous_token', 'induction']
+        """
+        thresholds = {"mediates": mediates, "null": null}
+        return self._analyze(
+            "paths.wiring", task, _site_names(heads), Settings(metric, batch_size), thresholds
+        )
+
+    def evaluate(
+        self,
+        task: Task,
+        intervention: Callable[..., Any],
+        *,
+        metric: MetricLike = None,
+        batch_size: int | None = None,
+        mediates: float = 0.5,
+        null: float = 0.05,
+    ) -> "Result":
+        """The recovery of your own intervention, called inside traces of the corrupt prompts.
+
+        It takes no argument, or the model. An answer of several tokens follows the prompt in these traces:
+        ``book["L6.resid@-1"]`` is still the prompt's last token, but a bare ``[:, -1]`` is not.
+
+        >>> from nnsight_casebook import toys
+        >>> book, task = Casebook(toys.induction_model()), toys.induction_task()
+        >>> clean = book.record(task.clean)
+        >>> round(book.evaluate(task, lambda: book.patch("L1H1", clean)).data["recovery"].item(), 2)
+        1.0
+        """
+        thresholds = {"mediates": mediates, "null": null}
+        return self._analyze(
+            "recovery.evaluate", task, intervention, Settings(metric, batch_size), thresholds
+        )
+
+    def logit_lens(
+        self,
+        prompts: Any,
+        target: Any = None,
+        foil: Any = None,
+        positions: int | str | Sequence[int] | None = None,
+        *,
+        top: int = 5,
+        translators: Any = None,
+        sudden: float = 0.6,
+        dip: float = 0.05,
+    ) -> "Result":
+        """Read each layer's residual stream through the model's own tail.
+
+        Args:
+            prompts: Prompts, a task, or the tracer of an open trace.
+            target: The token to follow, for all prompts or for each. By default the model's own prediction.
+            foil: A rival token, for the target's ``margin``.
+            positions: An index, a list, or ``"all"``. By default the last token, or a masked model's mask.
+            top: How many of the likeliest tokens to keep.
+            translators: A tuned lens, a ``(state, layer)`` function, or a list or dict of functions, that
+                return the state to decode in place of each layer's own.
+            sudden: The share of the whole rise from which one step makes a trajectory sudden.
+            dip: The fall, as a share of the peak, from which it is not monotonic.
+
+        >>> from nnsight_casebook import toys
+        >>> lens = Casebook(toys.induction_model()).logit_lens("A B C D A", target="B")
+        >>> lens.data["settles"].item()
+        2.0
+        """
+        request = _analyzer("lens.Request")(
+            target, foil, positions, top, translators, {"sudden": sudden, "dip": dip}
+        )
+        return self._observe("lens.logit_lens", "lens.watch_lens", prompts, request)
+
+    def logit_attribution(self, prompts: Any, target: Any = None, foil: Any = None) -> "Result":
+        """What each head and MLP adds directly to the target's logit, or to its lead over the foil.
+
+        With the embedding and the biases, the parts sum to the whole.
+
+        >>> from nnsight_casebook import toys
+        >>> data = Casebook(toys.induction_model()).logit_attribution("A B C D A", "B", "C").data
+        >>> int(data["heads"].sel(prompt=0, layer=1).argmax("head"))
+        1
+        """
+        return self._analyze("attribution.logit_attribution", prompts, target, foil)
+
+    def fingerprint(
+        self,
+        prompts: Any = None,
+        *,
+        patterns: Mapping[str, Any] | None = None,
+        threshold: float = 0.3,
+        copying: bool = True,
+        seed: int = 0,
+    ) -> "Result":
+        """Score each head's attention against known patterns, and label it.
+
+        Args:
+            prompts: Prompts, a task, or a tracer. By default, seeded random tokens, repeated.
+            patterns: More kinds, by name: each a 0/1 matrix (queries down, keys across), or a function that
+                makes one from a prompt's token ids.
+            threshold: How far a score must go from chance toward 1 to give its label.
+            copying: Whether to measure how often a head's output raises the token that it is taken from.
+            seed: Of the default prompt.
+
+        >>> from nnsight_casebook import toys
+        >>> Casebook(toys.induction_model()).fingerprint().data["label"].sel(layer=0).values.tolist()
+        ['previous_token', 'duplicate_token', 'none', 'none']
+        """
+        return self._observe(
+            "fingerprint.fingerprint",
+            "fingerprint.watch_fingerprint",
+            prompts,
+            patterns,
+            threshold,
+            copying,
+            seed,
+        )
+
+    def scale_check(
+        self,
+        prompts: Any = None,
+        *,
+        expected: float | Sequence[float] | None = None,
+        tolerance: float = 0.02,
+        seed: int = 0,
+    ) -> "Result":
+        """Measure the factor that the running model puts on its attention scores, against 1/√d_k.
+
+        Args:
+            prompts: As in :meth:`fingerprint`.
+            expected: The ratio that a hand-written model is meant to have, for all layers or for each.
+            tolerance: The relative difference up to which two scales are the same.
+            seed: Of the default prompt.
+
+        >>> from nnsight_casebook import toys
+        >>> check = Casebook(toys.induction_model(scaled=False)).scale_check().data.sel(layer=0, head=0)
+        >>> check["ratio"].item(), check["verdict"].item(), check["slip"].item()
+        (10.0, 'unexplained', 'no scale')
+        """
+        return self._observe("scale.scale_check", "scale.watch_scale", prompts, expected, tolerance, seed)
+
+    def __getitem__(self, site: str) -> interventions.SiteHandle:
+        """A site, whose ``output`` can be read and written inside a trace.
+
+        >>> import torch
+        >>> from nnsight_casebook import toys
+        >>> model = toys.induction_model()
+        >>> book = Casebook(model)
+        >>> with model.trace(torch.tensor([[0, 1, 0]])):
+        ...     head = book["L1H1"].output.save()
+        >>> tuple(head.shape)
+        (1, 3, 100)
+        """
+        return interventions.SiteHandle(self._subject, parse_site(site))
+
+    def record(self, prompts: Any, sites: Sites | None = None) -> records.Record:
+        """Keep the activations of prompts, or of a tracer's run, for :meth:`patch` and :meth:`ablate`.
+
+        By default it keeps every site but the attention patterns.
+
+        >>> from nnsight_casebook import toys
+        >>> record = Casebook(toys.induction_model()).record(["A B A", "C D"])
+        >>> [len(positions) for positions in record["L1H1"]]
+        [3, 2]
+        """
+        return _saved(records.record(self._subject, prompts, sites))
+
+    def patch(self, sites: Sites, source: Any) -> None:
+        """Inside a trace: overwrite sites with their values in a record, or on other prompts.
+
+        >>> from nnsight_casebook import toys
+        >>> model = toys.induction_model()
+        >>> book = Casebook(model)
+        >>> with model.trace(model.tokenizer("A B C A", return_tensors="pt").input_ids) as tracer:
+        ...     lens = book.logit_lens(tracer)
+        ...     book.patch("L1H1", "A D C A")
+        >>> lens.data["target"].item()
+        'D'
+        """
+        interventions.patch(self._subject, sites, source)
+
+    def ablate(self, sites: Sites, to: str = "zero", source: Any = None) -> None:
+        """Inside a trace: overwrite sites with zeros, or with their ``"mean"`` over a record or prompts.
+
+        >>> from nnsight_casebook import toys
+        >>> model = toys.induction_model()
+        >>> book = Casebook(model)
+        >>> with model.trace(model.tokenizer("A B C A", return_tensors="pt").input_ids) as tracer:
+        ...     lens = book.logit_lens(tracer, target="B")
+        ...     book.ablate("L1H1")
+        >>> bool(lens.data["prob"].sel(layer=2) < 0.1)
+        True
+        """
+        interventions.ablate(self._subject, sites, to, source)
+
+    def _analyze(self, analyzer: str, *args: Any) -> "Result":
+        with self._subject.running(f"book.{analyzer.partition('.')[2]}"):
+            return _result(_analyzer(analyzer)(self._subject, *args))
+
+    def _observe(self, alone: str, in_trace: str, prompts: Any, *args: Any) -> "Result":
+        if not is_tracer(prompts):
+            return self._analyze(alone, prompts, *args)
+        watch, result = (
+            Watch(self._subject, prompts, f"book.{alone.partition('.')[2]}(tracer)"),
+            _result(None),
+        )
+        watch.when_done(_analyzer(in_trace)(watch, *args), result.settle)
+        return result
+
+
+def _analyzer(name: str) -> Any:
+    # On first use: xarray and SciPy take longer to import than all the rest of the package.
+    module, _, function = name.partition(".")
+    return getattr(import_module(f".analyzers.{module}", __package__), function)
+
+
+def _result(data: Any) -> "Result":
+    from .display.result import Result
+
+    return _saved(Result(data))
+
+
+def _saved(value: Any) -> Any:
+    """Inside a trace or a session, keep a value for after the block."""
+    with suppress(ValueError):
+        nnsight.save(value)
+    return value
+
+
+def _site_names(sites: Any) -> Any:
+    data = getattr(sites, "data", None)
+    return data["site"].values.tolist() if "site" in getattr(data, "coords", ()) else sites

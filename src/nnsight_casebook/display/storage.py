@@ -1,0 +1,33 @@
+"""Results as netCDF files."""
+
+import json
+from pathlib import Path
+
+import xarray as xr
+
+from ..errors import CasebookError
+from ..files import PathLike, write_atomically
+
+FORMAT = 1
+
+
+def write(data: xr.Dataset, path: PathLike) -> Path:
+    # netCDF attributes lose booleans, None, dicts and one-item lists, so they all go as one JSON string.
+    metadata = json.dumps(data.attrs, default=lambda value: value.tolist())
+    stored = data.copy()
+    stored.attrs = {"casebook_format": FORMAT, "casebook": metadata}
+    return write_atomically(path, lambda scratch: stored.to_netcdf(scratch, engine="h5netcdf"))
+
+
+def read(path: PathLike) -> xr.Dataset:
+    try:
+        data = xr.load_dataset(Path(path).expanduser(), engine="h5netcdf")
+    except (OSError, ValueError) as error:
+        cause = "is not a netCDF file" if Path(path).expanduser().exists() else "doesn't exist"
+        raise CasebookError(f"{path} {cause}. load() reads what result.to_netcdf(path) wrote.") from error
+    if "casebook_format" not in data.attrs:
+        raise CasebookError(f"{path} was not written by result.to_netcdf. Open it with xarray.open_dataset.")
+    if data.attrs["casebook_format"] > FORMAT:
+        raise CasebookError(f"{path} was written by a later release. Upgrade nnsight-casebook to read it.")
+    data.attrs = json.loads(data.attrs["casebook"])
+    return data.drop_encoding()

@@ -1,0 +1,298 @@
+"""One task on one model: its baselines, and the scores of any variants."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from ..engine.jobs import Worker, recording_bytes
+from ..engine.proof import Ledger
+from ..engine.trials import SIDES, Needs, Trials, Variant
+from ..errors import CasebookError
+from ..sites import Site
+from ..task import Task
+from . import limits
+from .checkpoint import Checkpoint, digest, weights_digest
+from .means import Means
+from .metrics import resolve_metric
+from .pairs import Pairs
+from .settings import Settings
+from .spelling import FAR_LIKELIER
+from .subject import Subject
+
+# A job's most work, in tokens × layers × width²: some tens of seconds on a CPU.
+_JOB_WORK = 2e12
+_CHECKPOINT_JOBS = 32
+
+
+@dataclass(frozen=True)
+class Scores:
+    values: np.ndarray
+    """[variant, pair], NaN where a pair lacks the variant's position."""
+    noise: np.ndarray
+    """[variant]: how far rounding alone could move the mean over pairs. 0 if nothing was changed."""
+
+
+class Experiment:
+    def __init__(
+        self,
+        subject: Subject,
+        pairs: Pairs,
+        settings: Settings,
+        sites: Iterable[Site] = (),
+        bases: tuple[str, ...] = ("corrupt",),
+        means: bool = False,
+        opaque: bool = False,
+    ) -> None:
+        """``sites`` are all that later variants may touch; ``opaque`` says that the user's own code will run."""
+        self.subject, self.pairs, self.settings = subject, pairs, settings
+        rig, anatomy, sites = subject.rig(settings.batch_size), subject.anatomy, list(sites)
+        self.rig = rig = replace(rig, customized=True) if opaque else rig
+        keys = tuple(dict.fromkeys(site.key for site in sites))
+        if anatomy.fused or any(anatomy.point(key).layout == "heads" for key in keys):
+            subject.refuse_remote("A site inside a head")
+        device = next((one.device for one in subject.module.parameters() if one.is_cuda), torch.device("cpu"))
+        self.metric = resolve_metric(settings.metric, bool(pairs.foils), anatomy.outputs, len(pairs), device)
+        self.needs = Needs(keys, bases, means)
+        limits.check_memory(rig, recording_bytes(rig, int(pairs.lengths.max()), self.needs))
+        places = {
+            (site.position, anatomy.layers[site.layer].stack) for site in sites if site.position is not None
+        }
+        self.chunks = pairs.trials(self.metric.name, places, self._trials_in_chunk)
+        self.ledger = Ledger(rig, set(subject.shortcuts) - {"kernels"} if opaque else subject.shortcuts)
+        self.worker = Worker(rig, self.metric, self.ledger)
+        self.owners = np.concatenate([chunk.pairs.numpy() for chunk in self.chunks])
+        self.jitter: float | None = None
+        if subject.ranks:
+            subject.ranks.agree(digest([*self._identity().values(), len(self.chunks), self.needs]))
+        self.means, baselines = Means(self.chunks, anatomy), []
+        with self._bar(len(self.chunks), "baselines") as bar:
+            replies = self._do([partial(self._job, "baselines", chunk) for chunk in self.chunks], bar)
+            for chunk, reply in zip(self.chunks, replies, strict=True):
+                self.means.add(chunk, reply["sums"])
+                baselines.append(torch.stack([reply[side] for side in SIDES]))
+        self.raw = torch.cat(baselines, dim=1).double().numpy()
+        self.corrupt, self.clean = self._by_pair(self.raw)
+
+    def scores(self, variants: Sequence[Variant], estimated: bool = False) -> Scores:
+        limits.check_size(len(variants), len(self.pairs))
+        count, seeds = len(variants), range(1, 5 if self.rig.eps > 1e-6 else 2)
+        if self.jitter is None and not estimated:
+            variants = [
+                *variants,
+                *(Variant(base, base, (), jitter=seed) for base in self.needs.bases for seed in seeds),
+            ]
+        raw, changed = self._measure(variants, "estimated" if estimated else "patched")
+        # A pair that nothing changed keeps its baseline to the last bit.
+        unpatched = self.raw[[SIDES.index(variant.base) for variant in variants]]
+        values = self._by_pair(np.where(changed, raw, unpatched))
+        if len(variants) > count:
+            self.jitter = float(np.sqrt(np.mean((values[count:] - self._by_pair(unpatched[count:])) ** 2)))
+        absent = {place: self.pairs.place(*place) < 0 for place in self.chunks[0].places}
+        for row, variant in zip(values, variants, strict=True):
+            for site in variant.sites:
+                if site.position is not None:
+                    row[absent[site.position, self.rig.anatomy.layers[site.layer].stack]] = np.nan
+        noise = 2 * (self.jitter or 0.0) * changed.any(1) / np.sqrt(np.isfinite(values).sum(1).clip(1))
+        return Scores(values[:count], noise[:count])
+
+    @property
+    def gap(self) -> float:
+        return float(np.mean(self.clean - self.corrupt))
+
+    def provenance(self) -> dict[str, Any]:
+        function = self.settings.metric
+        return {
+            **self.subject.provenance(),
+            "metric": f"custom ({getattr(function, '__name__', 'callable')})"
+            if callable(function)
+            else self.metric.name,
+            "mean_clean": float(self.clean.mean()),
+            "mean_corrupt": float(self.corrupt.mean()),
+            "pairs_without_gap": np.flatnonzero(self.clean <= self.corrupt).tolist(),
+            "rounding_noise": self.jitter,
+            "shortcuts": self.ledger.used(),
+            "shortcuts_dropped": dict(self.ledger.dropped),
+            "tokens": self.pairs.describe(),
+        }
+
+    def _trials_in_chunk(self, length: int) -> int:
+        fitting = self.rig.memory // recording_bytes(self.rig, length, self.needs)
+        ranks = self.subject.ranks.size if self.subject.ranks else 1
+        # Whole turns, so that no rank idles through the last one.
+        chunks = -(-len(self.pairs) // (max(1, fitting) * ranks)) * ranks
+        return -(-len(self.pairs) // chunks)
+
+    def _by_pair(self, raw: np.ndarray) -> np.ndarray:
+        total = np.zeros((len(self.pairs), len(raw)))
+        np.add.at(total, self.owners, raw.T)
+        return np.exp(total.T) if self.metric.name == "prob" else total.T
+
+    def _job(self, method: str, chunk: Trials, variants: Sequence[Variant] = ()) -> dict[str, Any]:
+        args = (variants, self.means.of(chunk)) if variants else ()
+        return self.subject.call(getattr(self.worker, method), chunk, self.needs, *args)
+
+    def _bar(self, total: int, what: str) -> Any:
+        quiet = not self.subject.progress or (self.subject.ranks and self.subject.ranks.rank)
+        look = "{l_bar}{bar}| {elapsed}<{remaining}"
+        return tqdm(
+            total=total,
+            desc=what,
+            delay=2,
+            leave=False,
+            bar_format=look,
+            **({"disable": True} if quiet else {}),
+        )
+
+    def _do(self, jobs: Sequence[Callable[[], dict[str, Any]]], bar: Any) -> Iterator[dict[str, Any]]:
+        ranks, done = self.subject.ranks, 0
+        if not self.subject.remote:
+            self.worker.tick = lambda share: bar.update(max(0, done + share - bar.n))
+        try:
+            for reply in ranks.share(jobs) if ranks else (job() for job in jobs):
+                self.ledger.merge(reply["ledger"])
+                done += 1
+                bar.update(max(0, done - bar.n))
+                yield reply
+        finally:
+            self.worker.tick = None
+
+    def _measure(self, variants: Sequence[Variant], method: str) -> tuple[np.ndarray, np.ndarray]:
+        """[variant, trial] scores, and whether the variant changed anything."""
+        raw = np.full((len(variants), len(self.owners)), np.nan)
+        changed, ranks = np.zeros(raw.shape, dtype=bool), self.subject.ranks
+        if ranks:
+            ranks.agree(
+                digest([len(variants), str(self.settings.checkpoint), *(one.sites for one in variants)])
+            )
+        checkpoint = self._checkpoint(variants) if method == "patched" else None
+        stored = checkpoint.read() if checkpoint else None
+        if stored := ranks.exchange(stored)[0] if ranks else stored:
+            raw[:, self._stable_order()], changed[:, self._stable_order()] = (
+                stored["scores"],
+                stored["changed"],
+            )
+            self.ledger.merge(stored["ledger"])
+
+        def keep(now: bool) -> None:
+            if checkpoint:
+                order = self._stable_order()
+                checkpoint.write(raw[:, order], changed[:, order], self.ledger.state(), now)
+
+        plan = [
+            (at, rows, columns)
+            for at, rows, columns in self._plan(len(variants), method)
+            if np.isnan(raw[rows, columns]).any()
+        ]
+        jobs = [
+            partial(self._job, method, self.chunks[at], [variants[row] for row in rows])
+            for at, rows, _ in plan
+        ]
+        keep(now=True)  # So that a path that can't be written fails before the work, not after.
+        try:
+            with self._bar(len(jobs), "patching") as bar:
+                for (_, rows, columns), reply in zip(plan, self._do(jobs, bar), strict=True):
+                    changed[rows, columns] = reply["changed"].numpy()
+                    raw[rows, columns] = reply["scores"].double().numpy()
+                    keep(now=False)
+        finally:
+            keep(now=True)
+        return raw, changed
+
+    def _plan(self, variants: int, method: str) -> Iterator[tuple[int, np.ndarray, slice]]:
+        anatomy, ranks, start = self.rig.anatomy, self.subject.ranks.size if self.subject.ranks else 1, 0
+        for at, chunk in enumerate(self.chunks):
+            work = variants * len(chunk.pairs) * sum(chunk.lengths) * len(anatomy.layers) * anatomy.width**2
+            jobs = -(-work // (_JOB_WORK * (100 if self.rig.accelerated else 1)))
+            if self.settings.checkpoint is not None:
+                jobs = max(jobs, _CHECKPOINT_JOBS // len(self.chunks))
+            # With too few pairs to go round, ranks take alternate variants, which cost about the same.
+            ways = max(1, ranks // len(self.chunks))
+            for rows in np.array_split(
+                np.arange(variants), 1 if method == "estimated" else min(variants, int(jobs))
+            ):
+                for way in range(min(ways, len(rows))):
+                    yield at, rows[way::ways], slice(start, start + len(chunk.pairs))
+            start += len(chunk.pairs)
+
+    def _stable_order(self) -> np.ndarray:
+        """The trials by pair, which doesn't depend on the memory budget or the number of ranks."""
+        return np.lexsort((~torch.cat([chunk.primary for chunk in self.chunks]).numpy(), self.owners))
+
+    def _identity(self) -> dict[str, str]:
+        pairs, about = self.pairs, self.subject.provenance()
+        return {
+            "model": digest(
+                [about["model"], about["dtype"], about["edits"], weights_digest(self.subject.module)]
+            ),
+            "task": digest(
+                [
+                    *pairs.prompts["clean"],
+                    *pairs.prompts["corrupt"],
+                    *(one.tokens for one in pairs.answers + pairs.foils),
+                    *(index.tolist() for index in pairs.named.values()),
+                ]
+            ),
+            "metric": self.metric.name,
+        }
+
+    def _checkpoint(self, variants: Sequence[Variant]) -> Checkpoint | None:
+        if self.settings.checkpoint is None or (self.subject.ranks and self.subject.ranks.rank):
+            return None
+        sites = digest(
+            (
+                one.base,
+                one.source,
+                *map(str, one.sites),
+                one.receivers and [*map(str, one.receivers)],
+                one.receivers is None,
+            )
+            for one in variants
+        )
+        tolerance = max(1e-3, 8 * self.rig.eps) * np.abs(self.raw).max()
+        return Checkpoint(
+            self.settings.checkpoint,
+            {**self._identity(), "set of sites": sites},
+            self.raw[:, self._stable_order()],
+            tolerance,
+        )
+
+
+def spell(subject: Subject, task: Task) -> Pairs:
+    """The task in the model's tokens, unless an answer looks as if it had lost its space."""
+    pairs = Pairs(task, subject.speller)
+    doubts = [
+        (tuple(pairs.prompts[side][row].tolist()), spelt, f"Row {row}: {name}")
+        for name, side, column in (("answer", "clean", pairs.answers), ("foil", "corrupt", pairs.foils))
+        for row, spelt in enumerate(column)
+        if spelt.spaced
+    ]
+    if doubts:
+        prompts, spelts, _ = zip(*doubts, strict=True)
+        readings = Task(prompts, prompts, [one.spaced for one in spelts], [one.tokens for one in spelts])
+        odds = Experiment(subject, Pairs(readings, subject.speller), Settings()).clean
+        if odds.max() > FAR_LIKELIER:
+            raise subject.speller.ambiguity(*doubts[int(np.argmax(odds > FAR_LIKELIER))][1:])
+    return pairs
+
+
+def require_gap(experiment: Experiment) -> None:
+    if experiment.gap > 0:
+        return
+    pairs = experiment.pairs
+    if all(map(torch.equal, pairs.prompts["clean"], pairs.prompts["corrupt"])):
+        cause = "The clean and corrupt prompts are the same: change what the answer depends on."
+    elif pairs.answers == pairs.foils and experiment.metric.name == "logit_diff":
+        cause = "The answer is the same as the foil: make the foil what the corrupt prompt leads to."
+    elif experiment.gap < 0:
+        cause = "Clean and corrupt may be swapped, or answer and foil; or the model can't do this task."
+    else:
+        cause = "The metric doesn't tell the prompts apart: check the answers, or try metric='logprob'."
+    raise CasebookError(
+        f"The gap is not positive, so there is nothing to recover: the mean {experiment.metric.name} is "
+        f"{experiment.clean.mean():.4g} on the clean prompts and {experiment.corrupt.mean():.4g} on the corrupt ones. {cause}"
+    )

@@ -1,0 +1,142 @@
+"""Prompts for the observers: the user's own, or those of an open trace."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import internals
+from ..anatomy.parts import Anatomy
+from ..errors import CasebookError
+from ..task import Prompt, Task, as_prompts
+from .subject import Subject
+
+
+def spell_prompts(
+    subject: Subject, prompts: Any, continued: bool = False
+) -> tuple[tuple[Prompt, ...], list[torch.Tensor]]:
+    """The prompts as given, and as the model's inputs. A task stands for its clean prompts."""
+    given = prompts.clean if isinstance(prompts, Task) else as_prompts(prompts, "prompt")
+    if not given:
+        raise CasebookError("There are no prompts. Give at least one.")
+    speller = subject.speller
+    return given, [
+        speller.prompt(prompt, f"Row {row}: prompt", continued) for row, prompt in enumerate(given)
+    ]
+
+
+def batches(
+    inputs: list[torch.Tensor], most: Callable[[torch.Tensor], int]
+) -> Iterator[tuple[list[int], torch.Tensor]]:
+    """Row numbers and inputs, in batches of one length, which need no padding."""
+    groups = defaultdict(list)
+    for row, prompt in enumerate(inputs):
+        groups[prompt.shape].append(row)
+    for rows in groups.values():
+        size = most(inputs[rows[0]])
+        for start in range(0, len(rows), size):
+            yield rows[start : start + size], torch.stack([inputs[row] for row in rows[start : start + size]])
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What one stack has been fed so far, as [row, position]."""
+
+    ids: torch.Tensor | None
+    real: torch.Tensor
+    """False for padding."""
+
+    def extended(self, ids: torch.Tensor | None, steps: int) -> "Tokens":
+        real = torch.nn.functional.pad(self.real, (0, steps), value=True)
+        return Tokens(None if ids is None or self.ids is None else torch.cat([self.ids, ids], dim=1), real)
+
+    def of(self, rows: slice) -> "Tokens":
+        return Tokens(None if self.ids is None else self.ids[rows], self.real[rows])
+
+    def counted(self) -> torch.Tensor:
+        """Each position's index among its row's real tokens, or -1."""
+        return torch.where(self.real, self.real.cumsum(1) - 1, -1)
+
+
+def unpadded(inputs: torch.Tensor, length: int) -> Tokens:
+    return Tokens(
+        None if inputs.is_floating_point() else inputs.cpu(),
+        torch.ones(len(inputs), length, dtype=torch.bool),
+    )
+
+
+class Scene:
+    """The user's open trace: what it feeds the model, step by step."""
+
+    def __init__(self, run: internals.OpenRun, subject: Subject) -> None:
+        self.run, self.anatomy = run, subject.anatomy
+        args, kwargs = run.inputs()
+        self.inputs = _main_input(self.anatomy, args, kwargs)
+        if not isinstance(self.inputs, torch.Tensor):
+            raise CasebookError(
+                "This trace's input is not a tensor or text. Use model.trace(...) or model.generate(...)."
+            )
+        embedded = self.inputs.is_floating_point() and self.anatomy.positions is None
+        length = self.inputs.shape[1] if embedded else subject.speller.length(self.inputs[0])
+        self.prompts = [_masked(unpadded(self.inputs, length), kwargs.get("attention_mask"))]
+        if (start := self.anatomy.feed.decoder_start) is not None:
+            decoder = kwargs.get("decoder_input_ids", torch.full((len(self.inputs), 1), start))
+            self.prompts.append(
+                _masked(unpadded(decoder, decoder.shape[1]), kwargs.get("decoder_attention_mask"))
+            )
+        self.generated: list[torch.Tensor] = []
+        run.listen({f"{self.anatomy.root}.input": self._step})
+
+    @staticmethod
+    def current(subject: Subject, call: str) -> "Scene":
+        subject.refuse_remote(f"{call} inside a trace")
+        block = internals.current_block()
+        if block is None:
+            raise CasebookError(
+                f"{call} belongs inside an open `with model.trace(...)`, generate or edit block; "
+                "in a trace with invokes, inside one of those."
+            )
+        if block.interleaver is not subject.model.interleaver:
+            raise CasebookError(
+                f"{call} is in a trace of another model than this book's. Make a Casebook for that model."
+            )
+        run = internals.OpenRun.current()
+        if subject not in run.shared:
+            if not internals.block_has_waited():
+                run.aside(subject.look)
+            run.shared[subject] = Scene(run, subject)
+        return run.shared[subject]
+
+    def _step(self, arguments: Any) -> None:
+        if self.run.visits(f"{self.anatomy.root}.input") > 1:
+            fed = arguments[1].get("decoder_input_ids")
+            self.generated.append(
+                (_main_input(self.anatomy, *arguments) if fed is None else fed)[:, -1:].cpu()
+            )
+
+    def tokens(self, stack: int, step: int) -> Tokens:
+        known = self.generated[:step] if step and len(self.generated) >= step else []
+        if known and len(known[0]) == len(self.inputs):
+            return self.prompts[stack].extended(torch.cat(known, dim=1), step)
+        return self.prompts[stack].extended(None, step) if step else self.prompts[stack]
+
+    def check(self, tensor: torch.Tensor, tokens: Tokens, step: int) -> None:
+        """Refuse a [row, position, ...] tensor that doesn't line up with the trace's input."""
+        rows, length = tokens.real.shape
+        if len(tensor) != rows or tensor.shape[1] > length or (not step and tensor.shape[1] != length):
+            raise CasebookError(
+                f"The model runs {len(tensor)} rows of {tensor.shape[1]} positions for an input of {rows} × {length}, "
+                "so its rows are not the prompts. Leave out beams, several return sequences and a filled cache."
+            )
+
+
+def _main_input(anatomy: Anatomy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    named = (kwargs.get(name or "") for name in (anatomy.feed.keyword, "inputs_embeds"))
+    return next((value for value in (*args[:1], *named, *kwargs.values()) if value is not None), None)
+
+
+def _masked(tokens: Tokens, mask: Any) -> Tokens:
+    fits = isinstance(mask, torch.Tensor) and mask.shape == tokens.real.shape
+    return Tokens(tokens.ids, mask.bool().cpu()) if fits else tokens

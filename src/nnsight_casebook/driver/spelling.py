@@ -1,0 +1,202 @@
+"""Text into the tokens that a model is really fed, and tokens back into labels."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from ..anatomy.parts import Anatomy
+from ..errors import CasebookError, unknown
+from ..task import Answer, Prompt
+
+Tokens = tuple[int, ...]
+
+FAR_LIKELIER = 2.0
+"""In nats: how much likelier an answer must be with a space in front for the space to look forgotten."""
+
+
+@dataclass(frozen=True)
+class Spelt:
+    tokens: Tokens
+    spaced: Tokens | None = None
+    """The other reading of text that would be glued to its prompt's last word."""
+
+
+@dataclass(frozen=True)
+class Speller:
+    tokenizer: Any
+    anatomy: Anatomy
+    config: Any
+
+    def prompt(self, prompt: Prompt, where: str, continued: bool = False) -> torch.Tensor:
+        """A prompt as the model's input. If text is to follow, a last space belongs to that."""
+        anatomy, example = self.anatomy, self.anatomy.example
+        if isinstance(prompt, torch.Tensor) != example.is_floating_point():
+            wanted = "real-valued tensors" if example.is_floating_point() else "text or integer token ids"
+            raise CasebookError(f"{where}: this model takes {wanted}.")
+        if isinstance(prompt, torch.Tensor):
+            free = int(anatomy.positions == len(example))
+            if prompt.shape[free:] != example.shape[free:] or not prompt.isfinite().all():
+                raise CasebookError(
+                    f"{where} must be finite and shaped like {tuple(example.shape)}; it has {tuple(prompt.shape)}. "
+                    "The first axis counts the inputs, even if there is one. For another shape, give it as example=."
+                )
+            return prompt
+        if isinstance(prompt, str):
+            moved = continued and anatomy.feed.kind == "causal"
+            prompt = self._prompt_tokens(prompt.removesuffix(" ") if moved else prompt, where)
+        if not prompt:
+            raise CasebookError(f"{where} is empty once tokenized. Fill it in or drop the row.")
+        self._check_ids(prompt, anatomy.vocabulary, where)
+        self.check_length(len(prompt), where)
+        return torch.tensor(prompt)
+
+    def check_length(self, length: int, where: str) -> None:
+        if self.anatomy.context and length > self.anatomy.context:
+            raise CasebookError(
+                f"{where} has {length} tokens, past the model's context length of {self.anatomy.context}. Shorten it."
+            )
+
+    def length(self, prompt: torch.Tensor) -> int:
+        """The positions that an input fills in the first stack."""
+        fixed = self.anatomy.positions not in (None, len(self.anatomy.example))
+        return self.anatomy.positions if fixed else len(prompt)  # type: ignore[return-value]
+
+    def reads(self, prompt: torch.Tensor, where: str) -> list[int]:
+        """The positions in the last stack at which the model gives the answer's first token, or fills masks."""
+        kind, mask = self.anatomy.feed.kind, getattr(self.tokenizer, "mask_token_id", None)
+        if kind in ("seq2seq", "classifier"):
+            return [0]
+        if kind == "causal" or mask is None or not self.predicts_tokens():
+            return [self.length(prompt) - 1]
+        if not (masks := (prompt == mask).nonzero()[:, 0].tolist()):
+            raise CasebookError(
+                f"{where}: this model answers at a mask. Put {self.tokenizer.mask_token} in the prompt."
+            )
+        return masks
+
+    def answer(self, answer: Answer, prompt: Prompt | None, where: str) -> Spelt:
+        spelt = self._text_answer(answer, prompt, where) if isinstance(answer, str) else Spelt(answer)
+        self._check_ids(spelt.tokens, self.anatomy.outputs, where)
+        return spelt
+
+    def ambiguity(self, spelt: Spelt, where: str) -> CasebookError:
+        assert spelt.spaced is not None
+        return CasebookError(
+            f"{where} is ambiguous: as written it is {self.labels(spelt.tokens)}, glued to the prompt, but the model "
+            f"finds {self.labels(spelt.spaced)} far likelier. Put a space in front, or insist on the first by "
+            f"giving its token ids, {list(spelt.tokens)}."
+        )
+
+    def locate(self, piece: str, text: Prompt, prompt: torch.Tensor, where: str) -> int:
+        """The index of the last token of a piece of the prompt's text."""
+        if not isinstance(text, str) or (start := text.rfind(piece.strip())) < 0:
+            raise CasebookError(f"{where}: {piece!r} is not in the clean prompt's text. Give a token index.")
+        end = start + len(piece.strip())
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        index = max(at for at, (first, _) in enumerate(encoded["offset_mapping"]) if first < end)
+        added, ids = encoded["input_ids"][: index + 1], prompt.tolist()
+        return next(at for at in range(index, len(ids)) if ids[at - index : at + 1] == added)
+
+    def labels(self, ids: Iterable[int] | torch.Tensor) -> list[str]:
+        """Tokens as printable text."""
+        if isinstance(ids, torch.Tensor):
+            if ids.is_floating_point():
+                return [str(position) for position in range(self.length(ids))]
+            ids = ids.tolist()
+        return [self._label(int(token)) for token in ids]
+
+    def output_labels(self, ids: Iterable[int]) -> list[str]:
+        if self.predicts_tokens():
+            return self.labels(ids)
+        return [str(self._classes().get(int(one), one)) for one in ids]
+
+    def _label(self, token: int) -> str:
+        if self.tokenizer is None:
+            return str(token)
+        text = self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
+        if not text or "\ufffd" in text:  # A part of a character, or an id that the tokenizer lacks.
+            text = self.tokenizer.convert_ids_to_tokens(token) or str(token)
+        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+    def _classes(self) -> dict[int, str]:
+        names = getattr(self.config, "id2label", None) or {}
+        return names if len(names) == self.anatomy.outputs else {}
+
+    def predicts_tokens(self) -> bool:
+        anatomy = self.anatomy
+        if anatomy.feed.keyword and (anatomy.feed.kind == "classifier" or anatomy.unembedding is None):
+            return False
+        size = min(anatomy.vocabulary or 0, len(self.tokenizer)) if self.tokenizer else anatomy.vocabulary
+        return size is not None and anatomy.outputs >= size - 1 > 0
+
+    def _ids(self, text: str, where: str, special: bool = False) -> Tokens:
+        if self.tokenizer is None:
+            raise CasebookError(
+                f"{where} is text, but the model has no tokenizer. Give token ids, or Casebook(model, tokenizer=...)."
+            )
+        return tuple(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+    def _prompt_tokens(self, text: str, where: str) -> Tokens:
+        ids, bare = self._ids(text, where, special=True), self._ids(text, where)
+        if not bare or not text.strip():
+            return ()
+        added = next((at for at in range(len(ids)) if ids[at : at + len(bare)] == bare), 0)
+        if self.anatomy.feed.kind == "causal":
+            ids = ids[: added + len(bare)]  # An end-of-text token would stand between prompt and answer.
+        starts = len(list(takewhile(lambda token: token == self.tokenizer.bos_token_id, ids)))
+        return ids[min(added, max(starts - 1, 0)) :]
+
+    def _text_answer(self, text: str, prompt: Prompt | None, where: str) -> Spelt:
+        if self._classes() and not self.predicts_tokens():
+            names = self._classes()
+            exact = [index for index, name in names.items() if name == text.strip()]
+            found = exact or [index for index, name in names.items() if text.strip() in name.split(", ")]
+            if len(found) != 1:
+                raise unknown(f"or ambiguous class ({where})", text, list(names.values())[:50])
+            return Spelt((found[0],))
+        if self.tokenizer is not None and not self.predicts_tokens():
+            raise CasebookError(
+                f"{where} is text, but the model's {self.anatomy.outputs} outputs are not tokens. Load it with its language-model head, or give an output's index."
+            )
+        kind, context = self.anatomy.feed.kind, prompt if isinstance(prompt, str) else "\n"
+        if kind == "seq2seq":
+            spelt = Spelt(self._ids(text.strip(), where))
+        elif kind == "masked":
+            before = context.partition(getattr(self.tokenizer, "mask_token", None) or "\0")[0]
+            spelt = Spelt(self._continuation("", " " * (before[-1:] in (" ", "\n")) + text.strip(), where))
+        elif context.endswith(" "):
+            spelt = Spelt(self._continuation(context[:-1], " " + text.removeprefix(" "), where))
+        else:
+            spelt = Spelt(self._continuation(context, text, where))
+            if (
+                not text[0].isspace()
+                and (spaced := self._continuation(context, " " + text, where)) != spelt.tokens
+            ):
+                spelt = Spelt(spelt.tokens, spaced if text[0].isalnum() else None)
+        if not spelt.tokens or self._is_unknown(spelt.tokens, text):
+            raise CasebookError(
+                f"{where}: the tokenizer can't spell {text!r}. Choose another, or give token ids."
+            )
+        return spelt
+
+    def _is_unknown(self, tokens: Tokens, text: str) -> bool:
+        return self.tokenizer.unk_token_id in tokens and self.tokenizer.unk_token not in text
+
+    def _continuation(self, context: str, text: str, where: str) -> Tokens:
+        """The tokens of text that follows a prompt. Where the two would merge, it follows a neutral sign instead."""
+        for before in (context, "\n", ".", ")"):
+            lead, joined = self._ids(before, where), self._ids(before + text, where)
+            rest = joined[len(lead) :]
+            if joined[: len(lead)] == lead and rest and not self._is_unknown(rest, text):
+                return rest
+        return self._ids(text, where)
+
+    def _check_ids(self, ids: Tokens, size: int | None, where: str) -> None:
+        if bad := [one for one in ids if one < 0 or (size and one >= size)]:
+            limit = f", whose ids are 0 to {size - 1}" if size else ""
+            raise CasebookError(
+                f"{where} has the id {bad[0]}, outside the model's vocabulary{limit}. Use the model's own tokenizer."
+            )

@@ -1,0 +1,79 @@
+"""A faster float32 matrix product on CPUs where there is one, within our own runs only."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+from ..internals import onednn_linear
+
+_SMALL_WEIGHT = 1 << 15
+_FASTER_AT: dict[int, bool] = {}
+
+
+def onednn_is_faster() -> bool:
+    """Timed once for each count of threads: some CPUs double their rate, and others gain nothing."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    threads = torch.get_num_threads()
+    if threads not in _FASTER_AT:
+        inputs, weight = (torch.ones(rows, 768, dtype=torch.float32, device="cpu") for rows in (256, 768))
+        _FASTER_AT[threads] = 1.1 * _best_time(onednn_linear, inputs, weight) < _best_time(
+            linear, inputs, weight
+        )
+    return _FASTER_AT[threads]
+
+
+def _best_time(product: Callable[..., Any], inputs: torch.Tensor, weight: torch.Tensor) -> float:
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        product(inputs, weight, None)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def fast_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """``linear``, with gradients for the inputs alone."""
+    if not (_suits(inputs, weight) and (bias is None or bias.ndim == 1) and onednn_is_faster()):
+        return linear(inputs, weight, bias)
+    if torch.is_grad_enabled() and inputs.requires_grad:
+        return _Linear.apply(inputs, weight.detach(), None if bias is None else bias.detach())
+    with torch.no_grad():
+        return onednn_linear(inputs, weight, bias)
+
+
+def _suits(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+    return (
+        type(weight) in (torch.Tensor, torch.nn.Parameter)
+        and weight.is_cpu
+        and weight.dtype == inputs.dtype == torch.float32
+        and weight.ndim == 2
+        and weight.numel() >= _SMALL_WEIGHT
+        and inputs.ndim > 1
+        and inputs.numel() > 0
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        ctx.weight = weight
+        return onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return fast_linear(gradients[0], ctx.weight.t()), None, None
+
+
+class FastProducts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is linear and not kwargs:
+            return fast_linear(*args)
+        if func is torch.addmm and not kwargs and args[0].ndim == 1:
+            return fast_linear(args[1], args[2].t(), args[0])
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,176 @@
+"""One forward pass through an nnsight trace, with steps that read, write and skip along the way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import internals
+from ..anatomy.feeding import call_arguments
+from ..anatomy.parts import Anatomy, Core, Layer
+from ..anatomy.points import Point, follow, replaced, unview, view
+from .attention import Seen, tap_attention
+from .kernels import FastProducts
+
+Edit = Callable[[torch.Tensor], torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Rig:
+    """A model, and the limits within which to run it."""
+
+    model: Any
+    anatomy: Anatomy
+    eps: float
+    """The relative rounding error of the model's dtype."""
+    memory: int
+    """Bytes that one batch may take, and that the recorded runs may take."""
+    batch_size: int | None
+    accelerated: bool
+    """It is on a GPU, where large batches pay."""
+    customized: bool
+    """The user has edits or hooks on it, which may depend on anything."""
+    local: bool
+    """Its weights are in this process, so that function modes fire and weights can be read."""
+
+
+class Program:
+    """Steps in any order. They are carried out in the order in which the model reaches them."""
+
+    def __init__(self, rig: Rig, rows: int) -> None:
+        self.rig, self.rows = rig, rows
+        self.steps: list[tuple[float, int, Callable[[], None]]] = []
+        self.tapped = rig.anatomy.fused
+        self.scales = False
+        self.fast = False
+        self.prompts: tuple[torch.Tensor, int] | None = None
+        """For the user's own interventions: each row's prompt number, and how many answer tokens follow."""
+
+    def on(self, point: Point, edit: Edit, rank: int = 0) -> None:
+        """Call ``edit`` on the point's [row, position, head, feature] tensor; what it returns replaces it."""
+        self.tapped |= point.layout == "heads"
+        self.steps.append((point.order, rank, partial(self._edit, point, edit)))
+
+    def keep(self, point: Point, into: dict[Any, torch.Tensor], name: Any) -> None:
+        # A copy, since the model or an edit may change the tensor in place later.
+        self.on(point, lambda tensor: into.update({name: tensor.clone()}), rank=-2)
+
+    def observe(self, core: Core, observer: Callable[[Seen], None]) -> None:
+        point = core.point("seen")
+        self.tapped = True
+        self.steps.append((point.order, 0, lambda: observer(internals.read(point.location))))
+
+    def first(self, action: Callable[[], None]) -> None:
+        self.steps.append((-1, 0, action))
+
+    def replace(self, entering: Point, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Compute a module's output from its input by ``function``, in the module's place."""
+
+        def step() -> None:
+            output = function(follow(internals.read(entering.location), entering.route))
+            internals.skip(entering.location.removesuffix(".input"), output)
+
+        self.steps.append((entering.order, 9, step))
+
+    def skip(self, layer: Layer, state: torch.Tensor | None = None) -> None:
+        """Don't run a block. It returns ``state``, or else its own input."""
+        entering = layer.points["resid"]
+
+        def step() -> None:
+            if state is None:
+                output = follow(internals.read(entering.location), entering.route)
+            else:
+                output = unview(layer.output, state)
+            empty = None if layer.width is None else (None,) * layer.width
+            internals.skip(layer.path, replaced(empty, layer.output.route, output))
+
+        self.steps.append((entering.order, 9, step))
+
+    def speed_up(self, first: int = 0) -> None:
+        """Use the faster kernels, in the blocks from ``first`` on."""
+        self.fast = self.rig.local and not self.rig.accelerated
+        layers = self.rig.anatomy.layers
+        start = layers[first].points["resid"].order if first < len(layers) else layers[-1].output.order
+        for point in self.rig.anatomy.gelus:
+            if point.order > start:
+                self.replace(point, partial(torch.nn.functional.gelu, approximate="tanh"))
+
+    def run(
+        self,
+        inputs: torch.Tensor,
+        decoder: torch.Tensor | None = None,
+        cache: Any = None,
+        cached: int = 0,
+        until: float | None = None,
+    ) -> torch.Tensor:
+        """Run, and return the logits; or stop at the point of order ``until``, and return an empty tensor."""
+        arguments = call_arguments(self.rig.anatomy.feed, inputs, decoder, cache, cached)
+        logits: list[torch.Tensor] = []
+        try:
+            if self.fast:
+                with FastProducts():
+                    self._trace(arguments, until, logits)
+            else:
+                self._trace(arguments, until, logits)
+        finally:
+            self.steps = []  # They refer back to this program, and would keep its tensors until a collection.
+        return logits.pop() if logits else torch.empty(0)
+
+    def _trace(self, arguments: Any, until: float | None, logits: list[torch.Tensor]) -> None:
+        with self.rig.model.trace(*arguments[0], **arguments[1]):
+            self._perform(arguments, until, logits)
+
+    def _perform(self, arguments: Any, until: float | None, logits: list[torch.Tensor]) -> None:
+        rig = self.rig
+        if rig.customized and rig.local and self.prompts:
+            internals.OpenRun.current().shared["prompts"] = self.prompts
+        if self.tapped:
+            tap_attention(internals.OpenRun.current(), rig.anatomy, self.scales)
+        if rig.local and rig.model.device.type == "meta":
+            # nnsight sends the inputs to the first weight's device, which an offloaded weight doesn't have.
+            internals.write(f"{rig.anatomy.root}.input", arguments)
+        for order, _, step in sorted(self.steps, key=lambda step: step[:2]):
+            if until is None or order <= until:
+                step()
+        if until is None:
+            logits.append(follow(internals.read("result"), rig.anatomy.logits))
+        elif not rig.customized:  # The user's edits wait for the rest of the pass.
+            internals.stop()
+
+    def _edit(self, point: Point, edit: Edit) -> None:
+        value = internals.read(point.location)
+        edited = edit(view(point, value, self.rows))
+        if edited is not None:
+            internals.write(point.location, replaced(value, point.route, unview(point, edited)))
+
+
+def rows_that_fit(rig: Rig, computed: int, seen: int, logits: int = 1, held_layers: int = 1) -> int:
+    """How many rows go in a batch, if each computes some positions and attends to ``seen``."""
+    if rig.batch_size:
+        return rig.batch_size
+    anatomy = rig.anatomy
+    heads = max(sum(core.heads for core in layer.cores) for layer in anatomy.layers)
+    layer = computed * (16 * anatomy.width + 3 * heads * seen) + 4 * seen * anatomy.width
+    rows = rig.memory // (4 * (held_layers * layer + 3 * logits * anatomy.outputs))
+    # A CPU is at full speed long before its memory is full, and slows down once a batch outgrows its cache.
+    return max(1, rows if rig.accelerated else min(rows, (1 << 20) // (anatomy.width * computed)))
+
+
+def at_positions(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Each row's own positions of a [row, position, ...] tensor."""
+    rows = torch.arange(len(tensor), device=tensor.device)[:, None]
+    return tensor[rows, positions.to(tensor.device)]
+
+
+def unembedding_weights(rig: Rig) -> tuple[torch.Tensor, torch.Tensor | None] | None:
+    """The weight and bias that make the logits, if a plain linear module does and they are at hand."""
+    point = rig.anatomy.unembedding
+    if point is None or rig.customized or not rig.local:
+        return None
+    path = point.location.removeprefix(f"{rig.anatomy.root}.").removesuffix(".input")
+    module = internals.module_of(rig.model).get_submodule(path)
+    if type(module) is not torch.nn.Linear or type(module.weight) is not torch.nn.Parameter:
+        return None
+    return None if module.weight.is_meta else (module.weight, module.bias)

@@ -1,0 +1,229 @@
+"""Every use of a non-public name of nnsight or torch. ``tests/test_internals.py`` is the contract."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from greenlet import getcurrent
+from nnsight.intervention.eproperty import WriteBack
+from nnsight.intervention.interleaver import EarlyStopException, Mediator, OutOfOrderError
+from nnsight.intervention.tracer import InterleavingTracer
+
+OutOfOrder = OutOfOrderError
+Tracer = InterleavingTracer
+
+
+def module_of(model: Any) -> torch.nn.Module:
+    return model._module
+
+
+def envoy_paths(model: Any) -> dict[torch.nn.Module, str]:
+    return {envoy._module: envoy.path for envoy in model.modules()}
+
+
+def edits_of(model: Any) -> list[Any]:
+    return model._edits
+
+
+def without_edits(model: Any) -> Any:
+    plain = model._shallow_copy()
+    plain.clear_edits()
+    return plain
+
+
+def has_user_hooks(module: torch.nn.Module) -> bool:
+    """Whether a forward hook is set, other than those that transformers leaves to record outputs."""
+    shared = torch.nn.modules.module
+    tables = [shared._global_forward_hooks, shared._global_forward_pre_hooks]
+    tables += [table for part in module.modules() for table in (part._forward_hooks, part._forward_pre_hooks)]
+    hooks = (hook for table in tables for hook in table.values())
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+
+
+def is_sharded(model: Any) -> bool:
+    return bool(getattr(model.interleaver.fragments, "enabled", False))
+
+
+def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Take one mode off torch's stack, wherever it is: a trace's blocks don't nest as ``with`` does."""
+    stack = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]
+    for other in reversed(stack):
+        if other is not mode:
+            torch.overrides._push_mode(other)
+
+
+def fake_tensors() -> Any:
+    """A context in which a model with no weights runs on shapes alone."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(assume_static_by_default=True))
+
+
+def current_block() -> Any:
+    """The mediator of the trace block that is running now, or None."""
+    reference = getattr(getcurrent(), "mediator", None)
+    return reference() if reference else None
+
+
+def is_tracing(model: Any) -> bool:
+    """Whether a trace is open: one that is running, or one of this model that is collecting its invokes."""
+    return current_block() is not None or model.interleaver.interleaving or bool(model.interleaver.mediators)
+
+
+def block_has_waited() -> bool:
+    return current_block().pending is not None
+
+
+def block_is_edit(model: Any) -> bool:
+    return current_block() in model._edits
+
+
+def block_is_looping() -> bool:
+    return current_block().iteration != 0
+
+
+def read(location: str) -> Any:
+    """Wait for the value at a location. It has the whole batch, whichever invoke asks."""
+    return _unscoped(Mediator.value, location)
+
+
+def write(location: str, value: Any) -> None:
+    _unscoped(Mediator.swap, location, value)
+
+
+def skip(path: str, output: Any) -> None:
+    Mediator.skip(f"{path}.skip", output)
+
+
+def stop() -> None:
+    raise EarlyStopException
+
+
+def _unscoped(event: Callable[..., Any], *args: Any) -> Any:
+    # nnsight finds an invoke's rows on the first axis, which is wrong for flattened or sequence-first values.
+    block = Mediator.current(args[0])
+    block.flush()
+    rows, block.batch_group = block.batch_group, None
+    try:
+        return event(*args)
+    finally:
+        block.batch_group = rows
+
+
+class OpenRun:
+    """The run of the model that a trace block belongs to, as one more party to it.
+
+    Listeners see values in any order, after the blocks' writes. Finishers are called when the
+    model has run, and cleaners whatever happens.
+    """
+
+    def __init__(self, block: Any) -> None:
+        self.interleaver = block.interleaver
+        self.batcher = block.interleaver.batcher
+        self.model = self.batcher.envoy
+        self.counts_at_start = block.counts_at_start
+        self.listeners: dict[str, list[Callable[[Any], None]]] = {}
+        self.finishers: list[Callable[[], None]] = []
+        self.cleaners: list[Callable[[], None]] = []
+        self.shared: dict[Any, Any] = {}
+        party = Mediator(compile("wait()", __name__, "exec"), {}, {"wait": self._wait})
+        self.interleaver.mediators.append(party)
+        party.start(self.interleaver)
+        party.caches.append(self)
+
+    @staticmethod
+    def current() -> "OpenRun":
+        block = current_block()
+        caches = (cache for party in block.interleaver.mediators for cache in party.caches)
+        return next((cache for cache in caches if isinstance(cache, OpenRun)), None) or OpenRun(block)
+
+    def _wait(self) -> None:
+        # nnsight wakes a block that waits in vain when the run ends, and unwinds it if the run fails.
+        try:
+            Mediator.value("casebook.end")
+        except OutOfOrderError:
+            pass
+        finally:
+            for clean in self.cleaners:
+                clean()
+        for finish in self.finishers:
+            self.aside(finish)
+
+    def listen(self, listeners: dict[str, Callable[[Any], None]]) -> None:
+        for location, listener in listeners.items():
+            self.listeners.setdefault(location, []).append(listener)
+        self.interleaver.reindex()
+
+    def subscriptions(self) -> dict[str, str]:
+        return {location: location for location in self.listeners}
+
+    def observe_selected(self, location: str, value: Any) -> None:
+        for listener in self.listeners[location]:
+            listener(value)
+
+    def visits(self, location: str) -> int:
+        return self.interleaver.counts.get(location, 0) - self.counts_at_start.get(location, 0)
+
+    def is_wanted(self, location: str) -> bool:
+        return self.is_awaited(location) or location in self.interleaver.observers
+
+    def is_awaited(self, location: str) -> bool:
+        """Whether a block waits there, and so may write."""
+        return location in self.interleaver.parked
+
+    def add_location(self, location: str, visits: int) -> None:
+        """Start a location of our own, perhaps after some steps of a generation have passed."""
+        self.interleaver.counts[location] = self.counts_at_start.get(location, 0) + visits
+
+    def serve(self, location: str, value: Any) -> Any:
+        """Offer a value to blocks and listeners, as nnsight does with a module's output."""
+        return self.interleaver.handle(location, value)
+
+    def is_running_model(self) -> bool:
+        """Whether the code that runs now is this run's model, not a block or a run aside."""
+        return current_block() is None and self.interleaver.batcher is self.batcher
+
+    def before_moving_on(self, location: str, value: Any, settle: Callable[[], None]) -> None:
+        """Call ``settle``, which may change the value just read in place, once the block is done with it."""
+        block = current_block()
+
+        def write_back() -> Any:
+            settle()
+            return self.batcher.narrow(value, block.batch_group)
+
+        block.transform = WriteBack(write_back, None, None, location, self.visits(location))
+
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What the trace gives the model, all invokes together."""
+        return self.batcher.assemble(None)
+
+    def rows(self) -> slice:
+        """The rows of the batch that belong to the block that is running."""
+        group = current_block().batch_group
+        return slice(group[0], group[0] + group[1]) if group and self.batcher.batching else slice(None)
+
+    def aside(self, function: Callable[[], Any]) -> Any:
+        """Call a function that runs the model, with this run suspended."""
+        interleaver, worker = self.interleaver, getcurrent()
+        suspended, block = dict(vars(interleaver)), worker.mediator
+        edits, running = list(self.model._edits), current_block()
+        vars(interleaver).update(
+            mediators=[], counts={}, observers={}, sourced={}, batcher=None, interleaving=False
+        )
+        # An edit is a mediator that belongs to one run at a time, and must not call itself.
+        self.model._edits[:] = [
+            Mediator(edit.code, edit.glbls, dict(edit.lcls), copy=True, node=edit.node)
+            for edit in edits[: edits.index(running) if running in edits else None]
+        ]
+        worker.mediator = None
+        try:
+            return function()
+        finally:
+            worker.mediator = block
+            self.model._edits[:] = edits
+            vars(interleaver).update(suspended)
