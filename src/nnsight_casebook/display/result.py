@@ -1,28 +1,59 @@
 """The result of an analysis."""
 
+from importlib import import_module
+from inspect import signature
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
+import pandas as pd
 import xarray as xr
 
-from ..errors import CasebookError
+from ..errors import CasebookError, unknown
 from ..files import PathLike
 from . import storage
+from .finding import Finding
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Result:
-    """One ``xarray.Dataset`` that prints as a finding. Its variables are attributes too."""
+    """One ``xarray.Dataset`` that prints as a finding. Its variables are attributes too.
+
+    >>> from nnsight_casebook import Casebook, toys
+    >>> result = Casebook(toys.induction_model()).recovery(toys.induction_task(), ["L1H1", "L0H3"])
+    >>> print(str(result).splitlines()[1])
+    L1H1 (1.00) mediates the behaviour.
+    >>> result.verdict.values.tolist()
+    ['mediates', 'null']
+    """
 
     def __init__(self, data: xr.Dataset | None = None) -> None:
         self._outcome: xr.Dataset | CasebookError | None = data
 
     def settle(self, outcome: xr.Dataset | CasebookError) -> None:
-        """Give a result that was made inside a trace its data, or the reason why it has none."""
+        """Give a result that was made inside a trace its data, or the reason why it has none.
+
+        >>> from nnsight_casebook import CasebookError, Result
+        >>> result = Result()
+        >>> result.settle(CasebookError("The trace stopped early."))
+        >>> result
+        No result
+        The trace stopped early.
+        """
         self._outcome = outcome
 
     @property
     def data(self) -> xr.Dataset:
-        """The numbers, with how they were made in ``data.attrs``."""
+        """The numbers, with how they were made in ``data.attrs``.
+
+        >>> from nnsight_casebook import Casebook, toys
+        >>> data = Casebook(toys.induction_model()).recovery(toys.induction_task()).data
+        >>> data["recovery"].dims, data.attrs["metric"]
+        (('layer', 'head'), 'logit_diff')
+        """
         if self._outcome is None:
             raise CasebookError(
                 "This result is read too early: its trace is still open. Read it after the `with` block."
@@ -32,19 +63,90 @@ class Result:
         return self._outcome
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self.data.variables:
-            raise AttributeError(
-                name
-                if name.startswith("_")
-                else f"No {name!r} here. This result has {list(self.data.variables)}."
-            )
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self.data.variables:
+            raise AttributeError(f"No {name!r} here. This result has {list(self.data.variables)}.")
         return self.data[name]
 
+    def __repr__(self) -> str:
+        return repr(self._finding())
+
+    def _repr_html_(self) -> str:
+        return self._finding()._repr_html_()
+
+    def to_frame(self) -> pd.DataFrame:
+        """A flat table, with one row for each site, path or layer. Values for each pair stay in ``data``.
+
+        >>> from nnsight_casebook import Casebook, toys
+        >>> frame = Casebook(toys.induction_model()).recovery(toys.induction_task()).to_frame()
+        >>> frame.query("verdict == 'mediates'")["site"].tolist()
+        ['L0H0', 'L1H1']
+        """
+        return view_of(self.data).frame(self.data)
+
+    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
+        """Draw the result, on ``ax`` or in a new figure, and return the axes.
+
+        The options depend on the analysis:
+
+        * Recovery and paths: ``top``, the most rows to show of a list of sites, or of heads by position.
+        * Diagnosis: ``ablation``, by default the first; ``top``, the most sites to label.
+        * Wiring: ``top``, the most edges to draw; ``least``, the smallest recovery to draw.
+        * Lens: ``kind``, ``"trajectory"`` or ``"grid"``; ``prompt``, ``position`` and ``step``. A grid too long
+          to fit shows the stretch that ends at ``position``.
+        * Attribution: ``prompt``, by default the mean of all; ``top``, the most parts to show.
+        * Fingerprint: ``head``, for that head's attention on the first prompt; ``step``.
+        * Scale check: ``kind``, ``"ratio"`` or ``"entropy"``; ``step``.
+
+        Characters that matplotlib's fonts lack are drawn as escapes. To see them, add a font that has them to
+        ``rcParams["font.family"]``.
+
+        >>> from nnsight_casebook import Casebook, toys
+        >>> Casebook(toys.induction_model()).fingerprint().plot(head="L1H1").get_title()
+        'L1H1: induction'
+        """
+        draw = view_of(self.data).plot
+        valid = ["ax", *list(signature(draw).parameters)[2:]]
+        for name in options.keys() - valid:
+            raise unknown("option of this plot", name, valid)
+        if not isinstance(top := options.get("top", 1), Integral) or int(top) < 1:
+            raise CasebookError(f"top is {top!r}. Give a whole number, 1 or more.")
+        return draw(self.data, ax, **options)
+
     def to_netcdf(self, path: PathLike) -> Path:
-        """Write the whole result to a file that ``load`` reads."""
+        """Write the whole result to a file that :func:`load` reads.
+
+        >>> import tempfile
+        >>> from nnsight_casebook import Casebook, toys
+        >>> result = Casebook(toys.induction_model()).scale_check()
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result.to_netcdf(f"{folder}/scale.nc").name
+        'scale.nc'
+        """
         return storage.write(self.data, path)
+
+    def _finding(self) -> Finding:
+        # Debuggers and notebooks show a result at any moment, so this must not raise.
+        try:
+            data = self.data
+        except CasebookError as error:
+            return Finding("No result", [str(error)])
+        return view_of(data).finding(data)
+
+
+def view_of(data: xr.Dataset) -> ModuleType:
+    return import_module(f".views.{data.attrs['analysis']}", __package__)
 
 
 def load(path: PathLike) -> Result:
-    """A result from its file. It needs no model, and runs no code from the file."""
+    """A result from its file. It needs no model, and runs no code from the file.
+
+    >>> import tempfile
+    >>> from nnsight_casebook import Casebook, load, toys
+    >>> result = Casebook(toys.induction_model()).recovery(toys.induction_task())
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     load(result.to_netcdf(f"{folder}/heads.nc")).data.identical(result.data)
+    True
+    """
     return Result(storage.read(path))

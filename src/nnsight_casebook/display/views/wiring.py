@@ -1,0 +1,103 @@
+"""The direct paths among some heads."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ...theory.inputs import counted
+from ..finding import Finding
+from ..frames import largest, tidy
+from ..wording import TOP_ROWS, intervals, listed, number, task_notes, titled
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_INPUTS = {"q": "query", "k": "key", "v": "value", "": "logits"}
+
+
+def frame(data: xr.Dataset) -> pd.DataFrame:
+    return tidy(data, ["edge"])[["sender", "receiver", "input", "recovery", "low", "high", "verdict"]]
+
+
+def _kinds(data: xr.Dataset) -> dict[str, str]:
+    pairs = zip(data["site"].values.tolist(), data["label"].values.tolist(), strict=True)
+    return {site: label.replace("_", " ") for site, label in pairs if label != "none"}
+
+
+def finding(data: xr.Dataset) -> Finding:
+    rows = frame(data)
+    edges = largest(rows, "recovery")
+    strongest = [
+        f"Into the logits, the strongest path is from {edge.sender} ({number(edge.recovery, 2)})."
+        if edge.receiver == "logits"
+        else f"Between heads, the strongest path runs from {edge.sender} into the {_INPUTS[edge.input]} of "
+        f"{edge.receiver} ({number(edge.recovery, 2)})."
+        for edge in edges.groupby(edges["receiver"] == "logits").head(1).itertuples()
+    ]
+    kinds = [f"{site} {kind}" for site, kind in _kinds(data).items()]
+    top = edges.head(TOP_ROWS)
+    table = pd.DataFrame(
+        {
+            "from": top["sender"],
+            "into": (top["receiver"] + "." + top["input"]).str.rstrip("."),
+            "recovery": top["recovery"].map(number),
+            **intervals(top),
+            "verdict": top["verdict"],
+        }
+    )
+    sentences = [" ".join(strongest), *([f"Fingerprints: {listed(kinds, 12)}."] if kinds else [])]
+    title = f"{counted(len(rows), 'direct path')} of {counted(data.sizes['site'], 'head')}"
+    return Finding(titled(title, data), sentences, table, task_notes(data))
+
+
+def plot(data: xr.Dataset, ax: "Axes | None", least: float = 0.02, top: int = 16) -> "Axes":
+    """The heads stand in a column, so that no edge crosses one: arcs between heads left, to the logits right."""
+    from .. import canvas
+
+    nodes, kinds = [*data["site"].values.tolist(), "logits"], _kinds(data)
+    edges = largest(frame(data), "recovery", top)
+    edges = edges[edges["recovery"].abs() >= least]
+    ax = canvas.axes(ax, 8.0, 1.6 + 0.55 * len(nodes))
+    for height, node in enumerate(nodes):
+        ax.barh(height, 2, 0.72, -1, color="#eeeeee", edgecolor=canvas.GREY, linewidth=0.8)
+        name = node + (f"\n{canvas.drawable(kinds[node], 16)}" if node in kinds else "")
+        ax.text(0, height, name, ha="center", va="center", size=canvas.SMALL, color="black", linespacing=1)
+
+    colours = dict(zip(_INPUTS, (canvas.BLUE, canvas.ORANGE, canvas.GREEN, canvas.GREY), strict=True))
+    edges = edges.assign(start=edges["sender"].map(nodes.index), end=edges["receiver"].map(nodes.index))
+    edges = edges.assign(span=edges["end"] - edges["start"]).sort_values("span", kind="stable")
+    turn, apexes = np.linspace(0, np.pi, 80), [(0.0, 0.0)]
+    for edge in edges.itertuples():
+        side, middle = 1 if edge.receiver == "logits" else -1, (edge.start + edge.end) / 2
+        apex = side * (1.8 + 0.3 * edge.span)
+        # Each label sits on its arc's apex, so an arc swings wider until that place is free.
+        while any(abs(apex - x) < 1.15 and abs(middle - y) < 0.45 for x, y in apexes):
+            apex += 0.1 * side
+        apexes.append((apex, middle))
+        landing = edge.end + {"q": 0.22, "v": -0.22}.get(edge.input, 0)
+        x = side * 1.12 + (apex - side * 1.12) * np.sin(turn)
+        y = edge.start + (landing - edge.start) * (1 - np.cos(turn)) / 2
+        width = 0.7 + 2.8 * abs(edge.recovery) / edges["recovery"].abs().max()
+        colour = colours[edge.input]
+        ax.plot(x, y, "--" if edge.recovery < 0 else "-", color=colour, linewidth=width)
+        ax.plot(x[-1], y[-1], "<" if side > 0 else ">", color=colour, markersize=6)
+        box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": colour, "linewidth": 0.6}
+        label = f"{edge.input} {number(edge.recovery, 2)}".strip()
+        ax.text(apex, middle, label, ha="center", va="center", size=7, color="black", bbox=box)
+    for name in (name for name in _INPUTS if name in set(edges["input"])):
+        ax.plot([], [], color=colours[name], label=f"into the {_INPUTS[name]}")
+    if (edges["recovery"] < 0).any():
+        ax.plot([], [], "--", color="black", label="negative")
+    if len(edges):
+        canvas.legend(ax)
+    reach = [x for x, _ in apexes]
+    ax.set(xlim=(min(-3.5, *reach) - 0.8, max(3.5, *reach) + 0.8), ylim=(-0.6, len(nodes) - 0.4))
+    ax.set_axis_off()
+    canvas.title(
+        ax,
+        "Direct paths and their recovery",
+        f"the {len(edges)} strongest of {data.sizes['edge']}, down to ±{least:g}",
+    )
+    return ax

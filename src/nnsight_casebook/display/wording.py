@@ -1,0 +1,105 @@
+"""Numbers, lists and the notes that many findings share, as words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ..theory.inputs import counted
+
+TOP_ROWS = 8
+
+_METRICS = {
+    "logit_diff": "logit difference",
+    "prob": "P(answer)",
+    "logprob": "log P(answer)",
+    "kl": "-KL from the clean run",
+}
+
+
+def number(value: Any, digits: int = 3) -> str:
+    value = float(value)
+    return "n/a" if np.isnan(value) else f"{value:z.{digits}f}"
+
+
+def significant(value: Any) -> str:
+    """For quantities of unknown size, such as a metric or a probability."""
+    return "n/a" if np.isnan(float(value)) else f"{float(value):z.3g}"
+
+
+def interval(low: Any, high: Any) -> str:
+    if np.isnan(float(low)):
+        return "none"
+    return "unbounded" if np.isinf(float(low)) else f"{number(low)} to {number(high)}"
+
+
+def estimate(value: Any, low: Any, high: Any) -> str:
+    return number(value) + ("" if np.isnan(float(low)) else f" (95% interval {interval(low, high)})")
+
+
+def intervals(frame: pd.DataFrame, prefix: str = "") -> dict[str, list[str]]:
+    """A table's column of intervals, or no column if there are none."""
+    low, high = frame[f"{prefix}low"], frame[f"{prefix}high"]
+    return {} if low.isna().all() else {"95% interval": list(map(interval, low, high))}
+
+
+def listed(items: Iterable[Any], most: int = 6) -> str:
+    words = list(map(str, items))
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def tally(words: Iterable[str]) -> str:
+    return ", ".join(f"{word} {count}" for word, count in Counter(words).most_common())
+
+
+def quoted(token: Any) -> str:
+    """Quoted, so that a leading space shows."""
+    return repr(str(token))
+
+
+def titled(what: str, data: xr.Dataset) -> str:
+    edits = f" with {counted(data.attrs['edits'], 'edit')}" if data.attrs["edits"] else ""
+    return f"{what} in {data.attrs['model']}{edits}"
+
+
+def metric_name(data: xr.Dataset) -> str:
+    return _METRICS.get(data.attrs["metric"], data.attrs["metric"])
+
+
+def task_notes(data: xr.Dataset, pair: str = "pair") -> list[str]:
+    """The baselines of a task, and what weakens them."""
+    clean, corrupt, pairs = data.attrs["mean_clean"], data.attrs["mean_corrupt"], data.sizes["prompt"]
+    notes = [
+        f"Metric: {metric_name(data)} on {counted(pairs, pair)}. Clean {significant(clean)}, "
+        f"corrupt {significant(corrupt)}, gap {significant(clean - corrupt)}."
+    ]
+    if rows := data.attrs["pairs_without_gap"]:
+        which = f"has no positive gap (row {rows[0]})"
+        if len(rows) > 1:
+            which = f"have no positive gap (rows {listed(rows, 10)})"
+        notes.append(f"{len(rows)} of the {pairs} pairs {which}. The means include every pair.")
+    if pairs == 1:
+        notes.append("One pair gives no interval, so a verdict rests on the value alone.")
+    if any(np.isinf(data[name]).any() for name in data.data_vars if str(name).endswith("low")):
+        notes.append(
+            "An interval is unbounded where the pairs leave the gap itself in doubt. Add more pairs."
+        )
+    return notes + unmeasured_notes(data)
+
+
+def unmeasured_notes(data: xr.Dataset) -> list[str]:
+    by_reason = defaultdict(list)
+    for what, reason in data.attrs.get("not_measured", {}).items():
+        by_reason[reason].append(what)
+    return [f"Not measured ({listed(what)}): {reason.rstrip('.')}." for reason, what in by_reason.items()]
+
+
+def step_notes(data: xr.Dataset) -> list[str]:
+    if "step" not in data.dims:
+        return []
+    return [f"This is step 0 of {counted(data.sizes['step'], 'step')}. to_frame() has them all."]
