@@ -18,6 +18,7 @@ from .sites import parse_site
 from .task import Task
 
 if TYPE_CHECKING:
+    from .display.report import Report
     from .display.result import Result
 
 Sites = str | Sequence[str]
@@ -356,6 +357,24 @@ class Casebook:
         (10.0, 'unexplained', 'no scale')
         """
         return self._observe("scale.scale_check", "scale.watch_scale", prompts, expected, tolerance, seed)
+
+    def report(
+        self, task: Task, path: PathLike = "casebook-report.html", *, p_active: float = 0.05
+    ) -> "Report":
+        """Run the nine cases on this model and task, and write them as one self-contained HTML file.
+
+        A case that doesn't apply to the model says why. Cases D and E take the neurons of a middle MLP as
+        the features, and assume that each is active with probability ``p_active``. With ``distributed=True``
+        every rank gets the results, and rank 0 writes the file.
+
+        >>> import tempfile
+        >>> from nnsight_casebook import toys
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report = Casebook(toys.induction_model()).report(toys.induction_task(), f"{folder}/toy.html")
+        >>> print(str(report).splitlines()[0])
+        A. Does patching one site restore the behaviour?
+        """
+        return _saved(_analyzer("report.report")(self, self._subject, task, path, p_active))
 
     def __getitem__(self, site: str) -> interventions.SiteHandle:
         """A site, whose ``output`` can be read and written inside a trace.

@@ -15,7 +15,7 @@ SITE_DIMS = ("site", "layer", "head", "position")
 
 
 def tidy(data: xr.Dataset, dims: Iterable[Hashable]) -> pd.DataFrame:
-    """One row for each cell of ``dims``. Variables on other dimensions are left out, and ``site`` comes first."""
+    """One row for each cell of ``dims``. Variables on other dimensions are left out."""
     kept = [dim for dim in dims if dim in data.dims]
     data = data.drop_dims([dim for dim in data.dims if dim not in kept])
     if kept:

@@ -14,7 +14,7 @@ _DISTANCES = (6, 14, 24, 36)
 
 
 def label_points(ax: Axes, labelled: Iterable[tuple[str, float, float]], points: np.ndarray) -> None:
-    """Label in order of importance, clear of ``points`` and of other text. One with no free place is left out."""
+    """Label in order, clear of ``points`` and of other text. A label with no free place is left out."""
     canvas.settle(ax)
     pixels = ax.figure.dpi / 72
     taken = [text.get_window_extent() for text in ax.texts if text.get_text()]

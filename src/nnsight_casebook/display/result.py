@@ -93,8 +93,8 @@ class Result:
         * Recovery and paths: ``top``, the most rows to show of a list of sites, or of heads by position.
         * Diagnosis: ``ablation``, by default the first; ``top``, the most sites to label.
         * Wiring: ``top``, the most edges to draw; ``least``, the smallest recovery to draw.
-        * Lens: ``kind``, ``"trajectory"`` or ``"grid"``; ``prompt``, ``position`` and ``step``. A grid too long
-          to fit shows the stretch that ends at ``position``.
+        * Lens: ``kind``, ``"trajectory"`` or ``"grid"``; ``prompt``, ``position`` and ``step``. A grid
+          too long to fit shows the stretch that ends at ``position``.
         * Attribution: ``prompt``, by default the mean of all; ``top``, the most parts to show.
         * Fingerprint: ``head``, for that head's attention on the first prompt; ``step``.
         * Scale check: ``kind``, ``"ratio"`` or ``"entropy"``; ``step``.

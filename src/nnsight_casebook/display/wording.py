@@ -53,13 +53,13 @@ def listed(items: Iterable[Any], most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def tally(words: Iterable[str]) -> str:
-    return ", ".join(f"{word} {count}" for word, count in Counter(words).most_common())
+def tally(words: Iterable[str], between: str = " ") -> str:
+    return ", ".join(f"{word}{between}{count}" for word, count in Counter(words).most_common())
 
 
 def quoted(token: Any) -> str:
     """Quoted, so that a leading space shows."""
-    return repr(str(token))
+    return f"'{token}'"
 
 
 def titled(what: str, data: xr.Dataset) -> str:

@@ -1,1 +1,1 @@
-"""One module for each analysis, named as in ``attrs["analysis"]``, with ``finding``, ``frame`` and ``plot``."""
+"""One module for each ``attrs["analysis"]``, with ``finding``, ``frame`` and ``plot``."""

@@ -74,7 +74,7 @@ def _disagreements(verdict: pd.DataFrame, zero_only: pd.Series) -> list[str]:
     clauses = []
     for word, meaning in _DISAGREEMENTS.items():
         found = (verdict == word)[(verdict == word).any(axis=1)]
-        sites = [f"{site} ({', '.join(row.index[row])})" for site, row in found.iterrows()]
+        sites = [f"{site} ({listed(row.index[row])} ablation)" for site, row in found.iterrows()]
         clauses += [f"{meaning}: {listed(sites, 5)}."] if sites else []
     opening = (
         "Ablation and patching disagree."
@@ -84,8 +84,8 @@ def _disagreements(verdict: pd.DataFrame, zero_only: pd.Series) -> list[str]:
     sentences = [" ".join([opening, *clauses])]
     if zero_only.any():
         sentences.append(
-            f"Only zero ablation shows an effect for {listed(zero_only.index[zero_only])}. Zeros are far from "
-            "what a model usually sees, so that may be damage rather than lost information."
+            f"Only zero ablation shows an effect for {listed(zero_only.index[zero_only])}. Zeros are far "
+            "from what a model usually sees, so that may be damage rather than lost information."
         )
     return sentences
 

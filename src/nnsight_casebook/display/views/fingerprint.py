@@ -40,12 +40,15 @@ def finding(data: xr.Dataset) -> Finding:
     else:
         counts = listed((f"{len(own)} {kind.replace('_', '-')}" for kind, own in kinds.items()), 12)
         sentences = [f"{len(labelled)} of the {heads} heads follow a known pattern: {counts}."]
-        sentences += [f"{kind}: {listed(own['site'])}." for kind, own in kinds.items()]
+        sentences += [
+            f"{kind.replace('_', '-').capitalize()}: {listed(own['site'])}." for kind, own in kinds.items()
+        ]
         top = pd.concat(own.head(_ROWS_OF_A_KIND) for own in kinds.values())
         scores = top[["score", "chance", "copying"]].dropna(axis=1, how="all").map(number, digits=2)
         table = top[["site", "label"]].join(scores)
+    prompts = counted(len(data.attrs["tokens"]), "prompt")
     notes = [
-        f"A score is the share of attention on the pattern's targets, over {counted(len(data.attrs['tokens']), 'prompt')}. "
+        f"A score is the share of attention on the pattern's targets, over {prompts}. "
         f"A label needs one that is {data.attrs['thresholds']['threshold']:g} of the way from chance to 1."
     ]
     notes += step_notes(data) + unmeasured_notes(data)
@@ -80,7 +83,7 @@ def _map(data: xr.Dataset, ax: "Axes | None") -> "Axes":
         "none": "white",
         "not measured": canvas.UNMEASURED,
     }
-    # Letters as well as colours, for readers who can't tell the colours apart. The user's own kinds get numbers.
+    # Letters too, for readers who can't tell the colours apart. The user's own kinds get numbers.
     letters = {kind: kind[0].upper() if at < 5 else str(at - 4) for at, kind in enumerate(kinds)}
     ax = canvas.axes(ax, 3.0 + 0.32 * labels.shape[1], 1.4 + 0.27 * len(labels))
     canvas.title(ax, "The kind of each head", f"step {data['step'].item()}" if "step" in data.coords else "")

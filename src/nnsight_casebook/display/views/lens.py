@@ -74,6 +74,10 @@ def _one_prompt(data: xr.Dataset) -> tuple[list[str], pd.DataFrame]:
         course = f"jumps at layer {rows['layer'][rows['prob'].diff().idxmax()]} and {course}"
     elif peak["layer"] != last["layer"]:
         course = f"peaks at {significant(peak['prob'])} in layer {peak['layer']} and {course}"
+    elif shape == "not monotonic":
+        course = (
+            f"dips at layer {rows['layer'][(rows['prob'].cummax() - rows['prob']).idxmax()]} and {course}"
+        )
     rows = rows.iloc[_spaced(len(rows), _MOST_LAYERS)]
     table = pd.DataFrame(
         {
@@ -105,7 +109,7 @@ def _many_prompts(data: xr.Dataset) -> tuple[list[str], pd.DataFrame]:
             "course": top["trajectory"],
         }
     )
-    return [f"{answer}. How its probability builds: {tally(rows['trajectory'])}."], table
+    return [f"{answer}. Its rise is {tally(rows['trajectory'], ' in ')}."], table
 
 
 def _spaced(count: int, most: int) -> np.ndarray:

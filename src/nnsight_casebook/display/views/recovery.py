@@ -178,5 +178,7 @@ def _bars(data: xr.Dataset, ax: "Axes | None", top: int) -> "Axes":
     elif rows["low"].notna().any():
         detail.append("with 95% intervals")
     canvas.title(ax, _subject(data), "; ".join(detail))
+    if not data["recovery"].ndim:
+        ax.axvline(1, color=canvas.GREY, linestyle=":")  # A lone bar needs the clean run as its yardstick.
     canvas.name_bars(ax, rows["site"].tolist(), f"recovery (share of the gap in {metric_name(data)})")
     return ax

@@ -73,8 +73,8 @@ def finding(data: xr.Dataset) -> Finding:
         for (ratio, verdict), own in list(groups)[:TOP_ROWS]
     )
     note = (
-        "Means over heads; in brackets, what 1/√d_k would give. Entropy is in nats. Saturation is the share of "
-        f"queries that put over {thresholds['saturated']:g} on one key."
+        "Means over heads; in brackets, what 1/√d_k would give. Entropy is in nats. Saturation is the "
+        f"share of queries that put over {thresholds['saturated']:g} on one key."
     )
     title = titled(f"Attention scale of {counted(len(rows), 'head')}", data)
     return Finding(title, sentences, table, [note, *step_notes(data), *unmeasured_notes(data)])

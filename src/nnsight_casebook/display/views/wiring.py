@@ -53,7 +53,7 @@ def finding(data: xr.Dataset) -> Finding:
 
 
 def plot(data: xr.Dataset, ax: "Axes | None", least: float = 0.02, top: int = 16) -> "Axes":
-    """The heads stand in a column, so that no edge crosses one: arcs between heads left, to the logits right."""
+    """The heads stand in a column, which no edge crosses. Arcs to the logits go right, the others left."""
     from .. import canvas
 
     nodes, kinds = [*data["site"].values.tolist(), "logits"], _kinds(data)
@@ -71,9 +71,9 @@ def plot(data: xr.Dataset, ax: "Axes | None", least: float = 0.02, top: int = 16
     turn, apexes = np.linspace(0, np.pi, 80), [(0.0, 0.0)]
     for edge in edges.itertuples():
         side, middle = 1 if edge.receiver == "logits" else -1, (edge.start + edge.end) / 2
-        apex = side * (1.8 + 0.3 * edge.span)
-        # Each label sits on its arc's apex, so an arc swings wider until that place is free.
-        while any(abs(apex - x) < 1.15 and abs(middle - y) < 0.45 for x, y in apexes):
+        apex = side * (2.2 + 0.15 * edge.span if side > 0 else 1.3 + 0.7 * edge.span)
+        # A label between heads sits on the apex, so an arc swings wider until that place is free.
+        while side < 0 and any(abs(apex - x) < 1.15 and abs(middle - y) < 0.45 for x, y in apexes):
             apex += 0.1 * side
         apexes.append((apex, middle))
         landing = edge.end + {"q": 0.22, "v": -0.22}.get(edge.input, 0)
@@ -85,7 +85,9 @@ def plot(data: xr.Dataset, ax: "Axes | None", least: float = 0.02, top: int = 16
         ax.plot(x[-1], y[-1], "<" if side > 0 else ">", color=colour, markersize=6)
         box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": colour, "linewidth": 0.6}
         label = f"{edge.input} {number(edge.recovery, 2)}".strip()
-        ax.text(apex, middle, label, ha="center", va="center", size=7, color="black", bbox=box)
+        # The arcs to the logits run close together, so their labels sit where they start.
+        place = (1.5, edge.start) if side > 0 else (apex, middle)
+        ax.text(*place, label, ha="center", va="center", size=7, color="black", bbox=box)
     for name in (name for name in _INPUTS if name in set(edges["input"])):
         ax.plot([], [], color=colours[name], label=f"into the {_INPUTS[name]}")
     if (edges["recovery"] < 0).any():
@@ -93,7 +95,7 @@ def plot(data: xr.Dataset, ax: "Axes | None", least: float = 0.02, top: int = 16
     if len(edges):
         canvas.legend(ax)
     reach = [x for x, _ in apexes]
-    ax.set(xlim=(min(-3.5, *reach) - 0.8, max(3.5, *reach) + 0.8), ylim=(-0.6, len(nodes) - 0.4))
+    ax.set(xlim=(min(-3.5, *reach) - 0.8, max(2.5, *reach) + 0.8), ylim=(-0.6, len(nodes) - 0.4))
     ax.set_axis_off()
     canvas.title(
         ax,

@@ -1,0 +1,137 @@
+"""The nine cases on one model and task, as text and as one HTML page."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import xarray as xr
+
+from ..files import write_atomically
+from .cases import CASES, Case
+from .finding import Finding, render, wrapped
+from .result import Result, view_of
+from .wording import listed, quoted, significant, task_notes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Twice a CSS inch, so that figures stay sharp on dense screens.
+_DPI = 192
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    finding: Finding
+    plots: tuple[Callable[[], "Axes"], ...] = ()
+
+
+@dataclass(repr=False)
+class Report:
+    """What ``book.report`` found. It prints as one finding for each case.
+
+    >>> import tempfile
+    >>> from nnsight_casebook import Casebook, toys
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report = Casebook(toys.induction_model()).report(toys.induction_task(), f"{folder}/toy.html")
+    >>> report.path.name, report.results["circuit"].reached.item(), report.skipped
+    ('toy.html', True, {})
+    """
+
+    path: Path  #: The HTML file.
+    #: By name: "recovery", "positions", "diagnosis", "packing", "geometry", "lens", "attribution",
+    #: "fingerprint", "composition", "circuit", "wiring" and "scale".
+    results: dict[str, Any] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  #: Why each part that is missing doesn't apply.
+    _exhibits: dict[str, Exhibit] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        cases = (
+            f"{case.letter}. {case.question}\n{wrapped([f'  {answer}'])}" for case, answer in _answers(self)
+        )
+        return "\n".join([*cases, "", f"The full report is in {self.path}"])
+
+
+def add(report: Report, name: str, result: Any, finding: Finding | None = None) -> None:
+    """Keep a result and show it. One that is not a ``Result`` brings its own finding."""
+    report.results[name] = result
+    plots: tuple[Callable[[], Axes], ...] = (result.plot,)
+    if name == "diagnosis":
+        plots = tuple(partial(result.plot, ablation=one) for one in result.data.attrs["ablation"])
+    report._exhibits[name] = Exhibit(finding or view_of(result.data).finding(result.data), plots)
+
+
+def add_finding(report: Report, name: str, finding: Finding) -> None:
+    report._exhibits[name] = Exhibit(finding)
+
+
+def _answers(report: Report) -> Iterator[tuple[Case, str]]:
+    for case in CASES:
+        made = [
+            report._exhibits[part].finding.sentences[0] for part in case.parts if part in report._exhibits
+        ]
+        yield case, made[0] if made else f"Doesn't apply: {report.skipped[case.parts[0]]}"
+
+
+def write(report: Report, baselines: xr.Dataset, anatomy: str) -> None:
+    """``baselines`` holds the task's scores and how they were made; ``anatomy`` says what the probe found."""
+    about, tokens = baselines.attrs, baselines.attrs["tokens"]
+    made = [one.data.attrs for one in report.results.values() if isinstance(one, Result)]
+    settings = {
+        "Model": about["model"],
+        "Precision and device": f"{about['dtype']} on {about['device']}",
+        "Edits to the model": about["edits"],
+        "Intervals": "95%, paired over prompts, for each site alone; Fieller's for a share of the gap",
+        "Thresholds": ", ".join(
+            {f"{name} {value:g}": None for one in made for name, value in one.get("thresholds", {}).items()}
+        ),
+        "Shortcuts, each checked against a plain run": listed(
+            {name: None for one in made for name in one.get("shortcuts", ())}, 20
+        )
+        or "none",
+        "Versions": ", ".join(f"{name} {version}" for name, version in about["versions"].items()),
+    }
+    pairs = pd.DataFrame(
+        {
+            "row": baselines["prompt"],
+            **{side: ["·".join(row) for row in tokens[side]] for side in ("clean", "corrupt")},
+            **{
+                name: [quoted("".join(row)) for row in tokens[name]]
+                for name in ("answer", "foil")
+                if tokens[name]
+            },
+            **{f"{side} score": list(map(significant, baselines[side])) for side in ("clean", "corrupt")},
+        }
+    )
+    page = render(
+        "report.html",
+        model=about["model"],
+        task_notes=task_notes(baselines),
+        answers=list(_answers(report)),
+        exhibits=report._exhibits,
+        skipped=report.skipped,
+        figure=_figure,
+        settings=settings,
+        anatomy=anatomy,
+        pairs=pairs,
+    )
+    write_atomically(report.path, lambda scratch: scratch.write_text(page, "utf-8", "backslashreplace"))
+
+
+def _figure(plot: Callable[[], "Axes"]) -> dict[str, Any]:
+    import matplotlib.pyplot as plt
+
+    with plt.ioff():
+        ax = plot()
+    figure, image = ax.figure.figure, io.BytesIO()
+    plt.close(figure)
+    figure.savefig(image, format="png", dpi=_DPI, transparent=False)
+    return {
+        "png": base64.b64encode(image.getvalue()).decode(),
+        "width": round(figure.get_figwidth() * _DPI / 2),
+        "title": ax.get_title().replace("\n", ": "),
+    }
