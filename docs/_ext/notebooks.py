@@ -1,0 +1,57 @@
+"""Offer each executed page as a notebook that reads well outside Sphinx."""
+
+import os
+import re
+from pathlib import Path
+
+import nbformat
+from docutils import nodes
+from myst_nb.ext.eval import EvalRoleAny
+from sphinx import addnodes
+from sphinx.application import Sphinx
+
+_EVAL = re.compile(r"\{eval\}`([^`]+)`")
+_PLAIN_MARKDOWN = (
+    (r"(?s):::\{dropdown\} ([^\n]+)\n(.*?)\n:::", r"<details><summary>\1</summary>\n\n\2\n\n</details>"),
+    (r"(?s)```\{toctree\}.*?```", ""),
+    # The other pages don't come with the notebook, so a link keeps only its text.
+    (r"\[([^\]]+)\]\([\w./-]+\.md(?:#[\w-]+)?\)", r"\1"),
+)
+
+
+class RememberedEval(EvalRoleAny):
+    """The ``eval`` role, which also notes what it showed, in reading order."""
+
+    def run(self) -> tuple[list[nodes.Node], list[nodes.system_message]]:
+        # A bare expression would show nothing after a cell that ends in a semicolon.
+        self.text = f"display({self.text})"
+        shown, messages = super().run()
+        document = self.document.settings.env.current_document
+        document.setdefault("evaluated", []).append("".join(node.astext() for node in shown))
+        return shown, messages
+
+
+def offer_notebook(app: Sphinx, doctree: nodes.document) -> None:
+    path = Path(app.env.mystnb_config.output_folder, f"{app.env.docname}.ipynb")
+    if not app.env.nb_metadata[app.env.docname].get("exec_data"):
+        return
+    notebook = nbformat.read(path, as_version=4)
+    values = iter(app.env.current_document.get("evaluated", []))
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.source = _EVAL.sub(lambda _: next(values), cell.source)
+            for pattern, plain in _PLAIN_MARKDOWN:
+                cell.source = re.sub(pattern, plain, cell.source)
+    notebook.metadata.kernelspec.update(display_name="Python 3", language="python")
+    nbformat.write(notebook, path)
+
+    link = addnodes.download_reference(reftarget="/" + Path(os.path.relpath(path, app.srcdir)).as_posix())
+    link += nodes.inline(text="Download this page as a notebook")
+    doctree.next_node(nodes.section).insert(1, nodes.paragraph("", "", link, classes=["notebook-link"]))
+
+
+def setup(app: Sphinx) -> dict[str, bool]:
+    app.add_role("eval", RememberedEval(), override=True)
+    # Before Sphinx collects the files to download.
+    app.connect("doctree-read", offer_notebook, priority=400)
+    return {"parallel_read_safe": True}

@@ -1,0 +1,57 @@
+"""Sphinx configuration. Pages with code cells run at every build, and a failing cell stops it."""
+
+import os
+import sys
+from importlib.metadata import version as installed_version
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent / "_ext"))
+
+project = "nnsight-casebook"
+release = installed_version(project)
+
+extensions = [
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinx.ext.mathjax",
+    "sphinx-mathjax-offline",
+    "sphinx_design",
+    "myst_nb",
+    "notebooks",
+]
+exclude_patterns = ["_build", "jupyter_execute"]
+
+myst_enable_extensions = ["colon_fence", "dollarmath"]
+myst_heading_anchors = 3
+
+# The cache mode would reuse old outputs after the library has changed, and can't put figures into prose.
+nb_execution_mode = "inline"
+nb_execution_in_temp = True
+nb_execution_raise_on_error = True
+nb_execution_timeout = 600
+nb_eval_name_regex = ".+"
+nb_output_stderr = "error"
+nb_merge_streams = True
+nb_code_prompt_show = "Show the checks"
+nb_code_prompt_hide = "Hide the checks"
+
+# The kernels inherit these. Whatever still reaches stderr fails a build with -W.
+os.environ.update(
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_HUB_VERBOSITY="error",
+    TQDM_DISABLE="1",
+    PYTHONWARNINGS="ignore:IProgress not found",
+    # So that a page looks the same whatever the builder's own settings are.
+    MPLBACKEND="module://matplotlib_inline.backend_inline",
+    MATPLOTLIBRC=str(Path(__file__).parent / "matplotlibrc"),
+)
+
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+
+html_theme = "furo"
+html_title = project
+html_static_path = ["_static"]
+html_css_files = ["casebook.css"]
+html_show_copyright = False
+html_copy_source = False
