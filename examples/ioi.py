@@ -1,5 +1,6 @@
 """Find the heads with which GPT-2 names the indirect object, and what feeds the name movers."""
 
+import matplotlib.pyplot as plt
 import torch
 from nnsight import TransformersModel
 
@@ -12,7 +13,8 @@ print(task, end="\n\n")
 
 heads = book.recovery(task)
 print(heads, end="\n\n")
-heads.plot().figure.savefig("ioi-heads.png", dpi=150)
+heads.plot()
+plt.savefig("ioi-heads.png", dpi=150)
 heads.to_netcdf("ioi-heads.nc")  # nnsight_casebook.load reads it back, with no model.
 
 # The S-inhibition heads tell the name movers where not to look.

@@ -1,5 +1,6 @@
 """Catch a missing 1/√d_k in a hand-written model, before any training. It needs no download."""
 
+import matplotlib.pyplot as plt
 import torch
 from nnsight import NNsight
 from torch import Tensor, nn
@@ -35,4 +36,5 @@ module = nn.Sequential(
 book = Casebook(NNsight(module), example=torch.randint(VOCABULARY, (1, 12)))
 check = book.scale_check()
 print(check)
-check.plot(kind="entropy").figure.savefig("missing-scale.png", dpi=150)
+check.plot(kind="entropy")
+plt.savefig("missing-scale.png", dpi=150)

@@ -1,5 +1,6 @@
 """Steer GPT-2 from "terrible" to "great", watch it through the lens, and measure how well it works."""
 
+import matplotlib.pyplot as plt
 import torch
 from nnsight import TransformersModel
 
@@ -30,7 +31,8 @@ with model.trace(prompt) as tracer:
     steered = book.logit_lens(tracer, target=" great", foil=" terrible")
     steer()
 print(book.logit_lens(prompt, target=" great", foil=" terrible"), steered, sep="\n\n", end="\n\n")
-steered.plot().figure.savefig("steering-lens.png", dpi=150)
+steered.plot()
+plt.savefig("steering-lens.png", dpi=150)
 
 # On things that the direction never saw: how much of the way from "hated" to "loved" does it go?
 things = ("book", "show", "game", "hotel", "class", "party", "car", "play")

@@ -58,9 +58,17 @@ def report(book: Any, subject: Subject, task: Task, path: PathLike, p_active: fl
         add(found, "diagnosis", diagnosis)
     with _attempt(found, "packing", "geometry"), subject.running("book.report"):
         source, directions = _neuron_directions(subject)
-        packing, geometry = theory.packing(*directions.shape, p_active), theory.geometry(directions, p_active)
+        packing, geometry = (
+            theory.packing(len(directions), anatomy.width, p_active),
+            theory.geometry(directions, p_active),
+        )
         add(found, "packing", packing, cases.packing(packing, source))
         add(found, "geometry", geometry, cases.geometry(geometry, source, p_active))
+
+    def wiring() -> Result:
+        anatomy.sites("heads")  # With no heads, this says why.
+        return book.wiring(task, leaders(_WIRED, signed=False))
+
     calls: dict[str, Callable[[], Result]] = {
         "positions": lambda: book.recovery(task, "resid", range(-min(longest, _LAST_POSITIONS), 0)),
         "lens": lambda: book.logit_lens(task),
@@ -68,7 +76,7 @@ def report(book: Any, subject: Subject, task: Task, path: PathLike, p_active: fl
         "fingerprint": lambda: book.fingerprint(probe),
         "composition": lambda: book.compose(task, leaders(_COMPOSED, signed=True)),
         "circuit": lambda: book.find_circuit(task),
-        "wiring": lambda: book.wiring(task, leaders(_WIRED, signed=False)),
+        "wiring": wiring,
         "scale": lambda: book.scale_check(probe),
     }
     for name, call in calls.items():
@@ -133,7 +141,7 @@ def _neuron_directions(subject: Subject) -> tuple[str, torch.Tensor]:
                 if directions is not None and len(directions := directions[directions.any(1)]) > 1:
                     return name, directions
     raise CasebookError(
-        f"No module of {layer.path} is one matrix from the MLP's neurons to the residual stream, as happens "
+        f"No module of {inside} is one matrix from the MLP's neurons to the residual stream, as happens "
         "with fused experts. Pass the directions that you mean to theory.geometry."
     )
 

@@ -21,7 +21,7 @@ def tidy(data: xr.Dataset, dims: Iterable[Hashable]) -> pd.DataFrame:
     if kept:
         frame = data.to_dataframe(kept).reset_index()
     else:
-        frame = pd.DataFrame([{name: value.item() for name, value in data.variables.items()}])
+        frame = pd.DataFrame([{name: value.values.item() for name, value in data.variables.items()}])
     if "name" in frame:
         # A cell with no name is a hole in the grid, such as a head of a layer that has none.
         frame = frame[frame["name"] != ""].drop(columns="site", errors="ignore")

@@ -22,7 +22,7 @@ def label_points(ax: Axes, labelled: Iterable[tuple[str, float, float]], points:
     frame = ax.get_window_extent()
     for text, x, y in labelled:
         ruler = ax.text(x, y, text, size=canvas.SMALL)
-        half = ruler.get_window_extent().size / 2 + pixels
+        half = np.divide(ruler.get_window_extent().size, 2) + pixels
         ruler.remove()
         anchor = ax.transData.transform((x, y))
         for distance, direction in product(_DISTANCES, np.array(_DIRECTIONS)):

@@ -15,7 +15,9 @@ def write(data: xr.Dataset, path: PathLike) -> Path:
     # netCDF attributes lose booleans, None, dicts and one-item lists, so they all go as one JSON string.
     metadata = json.dumps(data.attrs, default=lambda value: value.tolist())
     stored = data.copy()
-    stored.attrs = {"casebook_format": FORMAT, "casebook": metadata}
+    # Nor does the file keep the order of the variables, or the width of their strings.
+    dtypes = json.dumps({name: variable.dtype.str for name, variable in data.variables.items()})
+    stored.attrs = {"casebook_format": FORMAT, "casebook": metadata, "casebook_dtypes": dtypes}
     return write_atomically(path, lambda scratch: stored.to_netcdf(scratch, engine="h5netcdf"))
 
 
@@ -29,5 +31,7 @@ def read(path: PathLike) -> xr.Dataset:
         raise CasebookError(f"{path} was not written by result.to_netcdf. Open it with xarray.open_dataset.")
     if data.attrs["casebook_format"] > FORMAT:
         raise CasebookError(f"{path} was written by a later release. Upgrade nnsight-casebook to read it.")
-    data.attrs = json.loads(data.attrs["casebook"])
-    return data.drop_encoding()
+    dtypes = json.loads(data.attrs["casebook_dtypes"])
+    variables = {name: data.variables[name].astype(dtype, copy=False) for name, dtype in dtypes.items()}
+    restored = xr.Dataset(variables, attrs=json.loads(data.attrs["casebook"]))
+    return restored.set_coords(list(data.coords)).drop_encoding()

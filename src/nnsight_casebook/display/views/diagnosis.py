@@ -115,15 +115,23 @@ def plot(data: xr.Dataset, ax: "Axes | None", ablation: str | None = None, top: 
         ((left, matters), (bottom, -matters), canvas.VERMILION),
     ):
         ax.fill_between(x, *y, color=colour, alpha=0.1, linewidth=0)
-    for name, at, offset, place in (
-        ("carries", (right, top_edge), (-4, -4), {"ha": "right", "va": "top"}),
-        ("needed", (0, top_edge), (0, -4), {"ha": "center", "va": "top"}),
-        ("backed\nup", (right, 0), (-4, 0), {"ha": "right", "va": "center"}),
-        ("opposes", (left, bottom), (4, 4), {"ha": "left", "va": "bottom"}),
-        ("inert", (matters, -matters), (-2, 1), {"ha": "right", "va": "bottom"}),
+    for name, at, offset, ha, va in (
+        ("carries", (right, top_edge), (-4, -4), "right", "top"),
+        ("needed", (0, top_edge), (0, -4), "center", "top"),
+        ("backed\nup", (right, 0), (-4, 0), "right", "center"),
+        ("opposes", (left, bottom), (4, 4), "left", "bottom"),
+        ("inert", (matters, -matters), (-2, 1), "right", "bottom"),
     ):
         ax.annotate(
-            name, at, offset, textcoords="offset points", style="italic", color=canvas.GREY, size=9, **place
+            name,
+            at,
+            offset,
+            textcoords="offset points",
+            style="italic",
+            color=canvas.GREY,
+            size=9,
+            ha=ha,
+            va=va,
         )
     canvas.title(ax, f"{data['ablation'].item().capitalize()} ablation against patching")
     if len(rows):

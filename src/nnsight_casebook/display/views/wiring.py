@@ -86,8 +86,8 @@ def plot(data: xr.Dataset, ax: "Axes | None", least: float = 0.02, top: int = 16
         box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": colour, "linewidth": 0.6}
         label = f"{edge.input} {number(edge.recovery, 2)}".strip()
         # The arcs to the logits run close together, so their labels sit where they start.
-        place = (1.5, edge.start) if side > 0 else (apex, middle)
-        ax.text(*place, label, ha="center", va="center", size=7, color="black", bbox=box)
+        x, y = (1.5, edge.start) if side > 0 else (apex, middle)
+        ax.text(x, y, label, ha="center", va="center", size=7, color="black", bbox=box)
     for name in (name for name in _INPUTS if name in set(edges["input"])):
         ax.plot([], [], color=colours[name], label=f"into the {_INPUTS[name]}")
     if (edges["recovery"] < 0).any():

@@ -1,0 +1,139 @@
+"""One call runs the nine cases and writes one HTML file."""
+
+import re
+import subprocess
+import sys
+from html import unescape
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+import xarray as xr
+import zoo
+from nnsight import NNsight
+
+from nnsight_casebook import Casebook, CasebookError, Task, theory, toys
+from nnsight_casebook.display import report as pages
+
+TASK = toys.induction_task()
+
+RANK = """
+import os
+from nnsight_casebook import Casebook, toys
+
+book = Casebook(toys.induction_model(), distributed=True)
+assert not book.report(toys.induction_task(), f"rank{os.environ['RANK']}.html").skipped
+"""
+
+
+@pytest.fixture(scope="module")
+def book():
+    return Casebook(toys.induction_model(), progress=False)
+
+
+@pytest.fixture(scope="module")
+def report(book, tmp_path_factory):
+    return book.report(TASK, tmp_path_factory.mktemp("report") / "toy.html")
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes most of a tiny model's report."""
+    monkeypatch.setattr(pages, "_figure", lambda plot: {"png": "", "width": 1, "title": ""})
+
+
+def zoo_report(name, path):
+    module, pair = zoo.build(name), [[5, 6, 7, 8, 9], [5, 20, 7, 8, 9]]
+    with torch.no_grad():
+        clean, corrupt = module(torch.tensor(pair)).logits[:, -1]
+    task = Task(*pair, int((clean - corrupt).argmax()), int((clean - corrupt).argmin()))
+    return module, Casebook(NNsight(module), tokenizer=zoo.tokenizer(), progress=False).report(task, path)
+
+
+def test_the_findings_come_first_then_the_cases_then_the_method(report):
+    page = unescape(report.path.read_text("utf-8"))
+    headings = [heading.partition(":")[0] for heading in re.findall("<h2>(.*)</h2>", page)]
+    assert headings == ["Findings", *(f"Case {letter}" for letter in "ABCDEFGHI"), "How it was made"]
+    for shown in (str(report), page.partition("Case A")[0]):
+        assert "L0H0 (1.00) and L1H1 (1.00) mediate" in shown
+        assert "L0H2 (zero ablation)" in shown
+        assert "assumed" in shown
+    assert report.skipped == {}
+
+
+def test_the_file_stands_alone(report):
+    page = report.path.read_text("utf-8")
+    links = re.findall(r'(?:src|href)="(.{0,22})', page)
+    assert links.count("data:image/png;base64,") == len(report.results) + 1  # The diagnosis has two.
+    assert all(link.startswith(("data:", "#")) for link in links)
+    assert not re.search(r"<script|@import|url\(", page)
+    assert list(report.path.parent.iterdir()) == [report.path]
+
+
+def test_its_recoveries_are_those_of_a_sweep(book, report):
+    own, swept = report.results["recovery"].data, book.recovery(TASK).data
+    xr.testing.assert_allclose(own, swept, atol=1e-4)
+    assert own.attrs.keys() == swept.attrs.keys()
+    assert own.attrs["thresholds"] == swept.attrs["thresholds"]
+
+
+def test_tokens_stay_text_and_no_figure_stays_open(tmp_path):
+    model, open_figures = toys.induction_model(), plt.get_fignums()
+    decode = model.tokenizer.decode
+    model.tokenizer.decode = lambda *ids, **options: decode(*ids, **options).replace("M", "<script>$\\x$東")
+    page = Casebook(model).report(TASK, tmp_path / "odd.html").path.read_text("utf-8")
+    assert "&lt;script&gt;$\\x$東" in page
+    assert "<script" not in page
+    assert plt.get_fignums() == open_figures
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize(
+    ("name", "matrix"),
+    [
+        ("gpt2", "transformer.h.1.mlp.c_proj"),
+        ("opt", "model.decoder.layers.1.fc2"),
+        ("gemma2", "model.layers.1.mlp.down_proj"),
+    ],
+)
+def test_cases_d_and_e_use_the_middle_mlps_output_weights(name, matrix, tmp_path):
+    module, report = zoo_report(name, tmp_path / "zoo.html")
+    weight = module.get_submodule(matrix).weight
+    expected = theory.geometry(weight if name == "gpt2" else weight.T, 0.05)
+    assert report.results["geometry"].interference == pytest.approx(expected.interference, abs=1e-4)
+    assert (report.results["packing"].features, report.results["packing"].dims) == (
+        len(expected.snr),
+        zoo.WIDTH,
+    )
+    assert matrix in report.path.read_text("utf-8")
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_case_that_does_not_apply_says_why(tmp_path):
+    _, report = zoo_report("mamba", tmp_path / "mamba.html")
+    assert {"recovery", "diagnosis", "lens"} <= report.results.keys()
+    assert "no softmax attention" in report.skipped["fingerprint"]
+    assert "none of its modules is an MLP" in report.skipped["packing"]
+    assert report.skipped["scale"] in unescape(report.path.read_text("utf-8"))
+    assert "Doesn't apply: No layer" in str(report)
+
+
+def test_bad_arguments_are_refused_and_leave_an_old_report_alone(book, tmp_path):
+    path = tmp_path / "old.html"
+    path.write_text("old")
+    with pytest.raises(CasebookError, match="gap is not positive"):
+        book.report(Task(TASK.corrupt, TASK.clean, TASK.answer, TASK.foil), path)
+    with pytest.raises(CasebookError, match="p_active"):
+        book.report(TASK, path, p_active=5)
+    with pytest.raises(CasebookError, match="is a folder"):
+        book.report(TASK, tmp_path)
+    with pytest.raises(CasebookError, match="can't be written"):
+        book.report(TASK, path / "report.html")
+    assert path.read_text() == "old"
+
+
+def test_only_the_first_rank_writes(tmp_path):
+    (tmp_path / "rank.py").write_text(RANK)
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    subprocess.run([sys.executable, *launch, "rank.py"], cwd=tmp_path, check=True, timeout=300)
+    assert [path.name for path in tmp_path.glob("*.html")] == ["rank0.html"]
