@@ -26,6 +26,8 @@ class RememberedEval(EvalRoleAny):
         # A bare expression would show nothing after a cell that ends in a semicolon.
         self.text = f"display({self.text})"
         shown, messages = super().run()
+        for text in [text for node in shown for text in node.findall(nodes.Text)]:
+            text.parent.replace(text, nodes.Text(re.sub(r"^-(?=\d)", "−", text)))
         document = self.document.settings.env.current_document
         document.setdefault("evaluated", []).append("".join(node.astext() for node in shown))
         return shown, messages
