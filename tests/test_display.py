@@ -315,6 +315,13 @@ def test_large_models_stay_legible(name, sizes, options):
     assert max(ax.figure.get_size_inches()) <= 15
 
 
+def test_a_dense_wiring_stays_legible():
+    heads = [f"L{layer}H{head}" for layer in range(2) for head in range(4)]
+    data = toy().wiring(TASK, heads).data
+    data["recovery"] += np.random.default_rng(0).normal(0, 0.3, data.sizes["edge"])
+    assert_legible(Result(data).plot())
+
+
 def test_unmeasured_cells_are_left_out_of_the_finding_and_grey_in_the_plot():
     found = edited(
         "heads", recovery=[np.nan] * 4 + [0.0, 0.3, 0.0, 0.0], verdict=["not measured"] * 4 + ["null"] * 4

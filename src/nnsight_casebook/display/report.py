@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Twice a CSS inch, so that figures stay sharp on dense screens.
 _DPI = 192
+_MOST_PAIRS = 32
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _answers(report: Report) -> Iterator[tuple[Case, str]]:
 
 def write(report: Report, baselines: xr.Dataset, anatomy: str) -> None:
     """``baselines`` holds the task's scores and how they were made; ``anatomy`` says what the probe found."""
-    about, tokens = baselines.attrs, baselines.attrs["tokens"]
+    about = baselines.attrs
     made = [one.data.attrs for one in report.results.values() if isinstance(one, Result)]
     settings = {
         "Model": about["model"],
@@ -95,18 +96,6 @@ def write(report: Report, baselines: xr.Dataset, anatomy: str) -> None:
         or "none",
         "Versions": ", ".join(f"{name} {version}" for name, version in about["versions"].items()),
     }
-    pairs = pd.DataFrame(
-        {
-            "row": baselines["prompt"],
-            **{side: ["·".join(row) for row in tokens[side]] for side in ("clean", "corrupt")},
-            **{
-                name: [quoted("".join(row)) for row in tokens[name]]
-                for name in ("answer", "foil")
-                if tokens[name]
-            },
-            **{f"{side} score": list(map(significant, baselines[side])) for side in ("clean", "corrupt")},
-        }
-    )
     page = render(
         "report.html",
         model=about["model"],
@@ -117,9 +106,25 @@ def write(report: Report, baselines: xr.Dataset, anatomy: str) -> None:
         figure=_figure,
         settings=settings,
         anatomy=anatomy,
-        pairs=pairs,
+        prompts=_prompts(baselines),
+        pairs=baselines.sizes["prompt"],
     )
     write_atomically(report.path, lambda scratch: scratch.write_text(page, "utf-8", "backslashreplace"))
+
+
+def _prompts(baselines: xr.Dataset) -> pd.DataFrame:
+    tokens = baselines.attrs["tokens"]
+    return pd.DataFrame(
+        {
+            "row": row,
+            "prompt": side,
+            "score": significant(baselines[side][row]),
+            **{name: quoted("".join(tokens[name][row])) for name in ("answer", "foil") if tokens[name]},
+            "tokens": "·".join(tokens[side][row]),
+        }
+        for row in range(min(baselines.sizes["prompt"], _MOST_PAIRS))
+        for side in ("clean", "corrupt")
+    )
 
 
 def _figure(plot: Callable[[], "Axes"]) -> dict[str, Any]:
@@ -133,5 +138,5 @@ def _figure(plot: Callable[[], "Axes"]) -> dict[str, Any]:
     return {
         "png": base64.b64encode(image.getvalue()).decode(),
         "width": round(figure.get_figwidth() * _DPI / 2),
-        "title": ax.get_title().replace("\n", ": "),
+        "title": ax.get_title().replace("\n", ": ").replace(r"\$", "$"),
     }

@@ -137,6 +137,7 @@ def plot(data: xr.Dataset, ax: "Axes | None", ablation: str | None = None, top: 
     if len(rows):
         canvas.legend(ax, title="verdict", alignment="left")
     size = np.maximum(rows["recovery"].abs(), rows["share"].abs())
-    notable = largest(rows, size[(size >= matters) | (len(rows) <= top)], top)
+    # Inert sites huddle around zero, where only a few names fit.
+    notable = largest(rows, size[(size >= matters) | (len(rows) <= 4)], top)
     label_points(ax, notable[["site", "recovery", "share"]].itertuples(index=False), points)
     return ax

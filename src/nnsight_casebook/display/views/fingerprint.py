@@ -102,6 +102,10 @@ def _map(data: xr.Dataset, ax: "Axes | None") -> "Axes":
     canvas.cells(
         ax, codes, axes[0], axes[1], ListedColormap(list(colours.values())), (-0.5, len(colours) - 0.5), None
     )
+    ax.set_xticks(np.arange(labels.shape[1]) + 0.5, minor=True)
+    ax.set_yticks(np.arange(len(labels)) + 0.5, minor=True)
+    ax.tick_params(which="minor", length=0)
+    ax.grid(which="minor", color="#cccccc", linewidth=0.4)
     canvas.write_in_cells(ax, np.array([[letters.get(label, "") for label in row] for row in labels]))
     return ax
 

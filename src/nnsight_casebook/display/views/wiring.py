@@ -59,7 +59,7 @@ def plot(data: xr.Dataset, ax: "Axes | None", least: float = 0.02, top: int = 16
     nodes, kinds = [*data["site"].values.tolist(), "logits"], _kinds(data)
     edges = largest(frame(data), "recovery", top)
     edges = edges[edges["recovery"].abs() >= least]
-    ax = canvas.axes(ax, 8.0, 1.6 + 0.55 * len(nodes))
+    ax = canvas.axes(ax, max(8.0, 5.5 + 0.45 * len(nodes)), 1.6 + 0.55 * len(nodes))
     for height, node in enumerate(nodes):
         ax.barh(height, 2, 0.72, -1, color="#eeeeee", edgecolor=canvas.GREY, linewidth=0.8)
         name = node + (f"\n{canvas.drawable(kinds[node], 16)}" if node in kinds else "")
