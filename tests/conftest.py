@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from nnsight_casebook import Casebook
+from nnsight_casebook.engine import sweep
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -23,6 +24,12 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("ndif"):
                 item.add_marker(pytest.mark.skip(reason="needs --ndif-host"))
+
+
+@pytest.fixture
+def free_passes(monkeypatch):
+    """Split batches as on a large model. A tiny one would run everything in one, and skip nothing."""
+    monkeypatch.setattr(sweep, "PASS_COST", {False: 0, True: 0})
 
 
 @pytest.fixture(scope="session", params=["cpu"] + ["cuda"] * torch.cuda.is_available())

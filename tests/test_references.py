@@ -23,7 +23,9 @@ TASK = Task.from_records(IOI["pairs"])
 def test_head_recoveries_on_the_tuned_path(gpt2):
     data = gpt2.recovery(TASK).data
     assert_allclose(data.recovery, IOI["recovery_heads"], atol=1e-4)
-    assert_allclose([data.clean.mean(), data.corrupt.mean()], [IOI["mean_clean"], IOI["mean_corrupt"]], atol=1e-3)
+    assert_allclose(
+        [data.clean.mean(), data.corrupt.mean()], [IOI["mean_clean"], IOI["mean_corrupt"]], atol=1e-3
+    )
     assert data.attrs["shortcuts"] == ["batch", "kernels", "logits", "prefix", "rows", "skip", "trim"]
     assert data.verdict.sel(layer=10, head=7) == "opposes"
     assert data.verdict.sel(layer=4, head=11) == "null"

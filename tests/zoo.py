@@ -13,6 +13,7 @@ from torch import nn
 
 VOCAB, WIDTH, HEADS, LAYERS, INNER, CONTEXT = 97, 48, 4, 3, 80, 64
 HEAD_SIZE = WIDTH // HEADS
+MASK = 3
 
 
 class FusedAttention(nn.Module):

@@ -21,6 +21,10 @@ def envoy_paths(model: Any) -> dict[torch.nn.Module, str]:
     return {envoy._module: envoy.path for envoy in model.modules()}
 
 
+def envoy_at(model: Any, path: str) -> Any:
+    return next(envoy for envoy in model.modules() if envoy.path == path)
+
+
 def edits_of(model: Any) -> list[Any]:
     return model._edits
 
@@ -31,13 +35,36 @@ def without_edits(model: Any) -> Any:
     return plain
 
 
-def has_user_hooks(module: torch.nn.Module) -> bool:
-    """Whether a forward hook is set, other than those that transformers leaves to record outputs."""
+def _user_hooks(module: torch.nn.Module) -> list[tuple[dict[int, Any], int]]:
+    """Forward hooks, but for those with which transformers records outputs and torch computes weights."""
     shared = torch.nn.modules.module
     tables = [shared._global_forward_hooks, shared._global_forward_pre_hooks]
     tables += [table for part in module.modules() for table in (part._forward_hooks, part._forward_pre_hooks)]
-    hooks = (hook for table in tables for hook in table.values())
-    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+    return [
+        (table, key)
+        for table in tables
+        for key, hook in table.items()
+        if not str(getattr(hook, "__module__", "")).startswith(("transformers.", "torch.nn.utils."))
+    ]
+
+
+def has_user_hooks(module: torch.nn.Module) -> bool:
+    return bool(_user_hooks(module))
+
+
+class HooksOff:
+    """Silence the user's hooks for a run of our own making, whose input they were not written for."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.hooks = [(table, key, table[key]) for table, key in _user_hooks(module)]
+
+    def __enter__(self) -> None:
+        for table, key, _ in self.hooks:
+            table[key] = lambda *args, **kwargs: None
+
+    def __exit__(self, *error: object) -> None:
+        for table, key, hook in self.hooks:
+            table[key] = hook
 
 
 def is_sharded(model: Any) -> bool:

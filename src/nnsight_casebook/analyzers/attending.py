@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import xarray as xr
 
+from ..driver import remote
 from ..driver.prompts import Tokens, batches, spell_prompts, unpadded
 from ..driver.subject import Subject
 from ..driver.watching import Watch
@@ -103,6 +104,7 @@ def from_prompts(
         length = speller.length(prompt)
         return 1 if rig.customized else rows_that_fit(rig, length, length, 0, held_layers=2)
 
+    early = remote.early_factors(rig, scales) if subject.remote else None
     for _, batch in batches(inputs, most):
         length, decoder = speller.length(batch[0]), None
         if anatomy.feed.decoder_start is not None:  # The decoder is taught to repeat the prompt.
@@ -111,7 +113,7 @@ def from_prompts(
         reducers = {
             stack: reducer_for(unpadded(ids, length), length, stack, 0) for stack, ids in enumerate(fed)
         }
-        for reading in subject.call(observe, rig, batch, decoder, reducers, scales):
+        for reading in subject.call(observe, rig, batch, decoder, reducers, scales, early):
             sums.add(0, *reading)
     return sums
 

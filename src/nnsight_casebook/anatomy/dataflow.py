@@ -101,8 +101,7 @@ class Dataflow(TorchFunctionMode):
             self._activations[tensor] = Node("input", next(self._clock), None, [])
         with ExitStack() as stack:
             for part in module.modules():
-                # Outside the user's own hooks, which count as part of the module.
-                stack.enter_context(part.register_forward_pre_hook(self._in, with_kwargs=True, prepend=True))
+                stack.enter_context(part.register_forward_pre_hook(self._in, with_kwargs=True))
                 stack.enter_context(part.register_forward_hook(self._out))
             with self:
                 return run()

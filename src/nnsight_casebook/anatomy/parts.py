@@ -46,6 +46,8 @@ class Core:
     mix_call: int
     heads: int
     order: float
+    returned: Route | None
+    """Where the pattern is in the module's output, if it is there."""
 
     def point(self, name: str) -> Point:
         step = ("q", "k", "v", "pattern", "seen", "mixed").index(name)

@@ -89,7 +89,11 @@ def _record(
 ) -> tuple[Dataflow, Any]:
     first, flow = next(module.parameters()), Dataflow(len(rows))
     device = first.device if weightless or not first.is_meta else torch.device("cpu")
-    with resting(module), internals.fake_tensors() if weightless else nullcontext():
+    with (
+        resting(module),
+        internals.HooksOff(module),
+        internals.fake_tensors() if weightless else nullcontext(),
+    ):
         fed = rows.to(device, first.dtype if rows.is_floating_point() else None, copy=True)
         decoder = torch.full((len(rows), _DECODER_TOKENS), feed.decoder_start or 0, device=device)
         args, kwargs = call_arguments(feed, fed, decoder)

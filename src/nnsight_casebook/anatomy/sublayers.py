@@ -120,7 +120,12 @@ class LayerFinder:
             point = self._point(projection, projection.inputs[0], sum(mix.shape[1] for mix in mixes))
             if point and self._heads_are_slices(point, projection.inputs[0], mixes, between):
                 self.points[heads] = point
-        return cores if len(cores) == len(mixes) else ()
+        # Several calls are one layer's heads only if they end up side by side.
+        if len(cores) == len(mixes) and (len(cores) == 1 or heads in self.points):
+            return cores
+        if heads == "heads":
+            self.missing.update(dict.fromkeys(INSIDE_HEAD, self.missing[heads]))
+        return ()
 
     def _heads_are_slices(self, point: Point, slot: Slot, mixes: list[Mix], between: set[Node]) -> bool:
         if slot.tensor.shape[-1] != sum(mix.shape[1] * mix.shape[3] for mix in mixes):
@@ -139,7 +144,8 @@ class LayerFinder:
             return None
         scores = call.product_times.index(mix.scores[0].time) if len(mix.scores) == 1 else None
         mixing = call.product_times.index(mix.node.time)
-        return Core(self.locator.path(call), scores, mixing, mix.shape[1], mix.node.time)
+        weights = (slot.route for slot in call.outputs if slot.node.softmaxed and slot.tensor.ndim == 4)
+        return Core(self.locator.path(call), scores, mixing, mix.shape[1], mix.node.time, next(weights, None))
 
     def _find_inside_heads(self, cores: tuple[Core, ...]) -> None:
         if len(cores) > 1:

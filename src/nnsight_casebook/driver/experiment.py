@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from ..engine.jobs import Worker, recording_bytes
 from ..engine.proof import Ledger
@@ -20,6 +19,7 @@ from .checkpoint import Checkpoint, digest, weights_digest
 from .means import Means
 from .metrics import resolve_metric
 from .pairs import Pairs
+from .progress import progress_bar
 from .settings import Settings
 from .spelling import FAR_LIKELIER
 from .subject import Subject
@@ -70,7 +70,7 @@ class Experiment:
         if subject.ranks:
             subject.ranks.agree(digest([*self._identity().values(), len(self.chunks), self.needs]))
         self.means, baselines = Means(self.chunks, anatomy), []
-        with self._bar(len(self.chunks), "baselines") as bar:
+        with progress_bar(self.subject, len(self.chunks), "baselines") as bar:
             replies = self._do([partial(self._job, "baselines", chunk) for chunk in self.chunks], bar)
             for chunk, reply in zip(self.chunks, replies, strict=True):
                 self.means.add(chunk, reply["sums"])
@@ -80,7 +80,7 @@ class Experiment:
 
     def scores(self, variants: Sequence[Variant], estimated: bool = False) -> Scores:
         limits.check_size(len(variants), len(self.pairs))
-        count, seeds = len(variants), range(1, 5 if self.rig.eps > 1e-6 else 2)
+        count, seeds = len(variants), range(1, 5 if self.rig.eps > 1e-6 or not self.rig.local else 2)
         if self.jitter is None and not estimated:
             variants = [
                 *variants,
@@ -136,18 +136,6 @@ class Experiment:
         args = (variants, self.means.of(chunk)) if variants else ()
         return self.subject.call(getattr(self.worker, method), chunk, self.needs, *args)
 
-    def _bar(self, total: int, what: str) -> Any:
-        quiet = not self.subject.progress or (self.subject.ranks and self.subject.ranks.rank)
-        look = "{l_bar}{bar}| {elapsed}<{remaining}"
-        return tqdm(
-            total=total,
-            desc=what,
-            delay=2,
-            leave=False,
-            bar_format=look,
-            **({"disable": True} if quiet else {}),
-        )
-
     def _do(self, jobs: Sequence[Callable[[], dict[str, Any]]], bar: Any) -> Iterator[dict[str, Any]]:
         ranks, done = self.subject.ranks, 0
         if not self.subject.remote:
@@ -194,7 +182,7 @@ class Experiment:
         ]
         keep(now=True)  # So that a path that can't be written fails before the work, not after.
         try:
-            with self._bar(len(jobs), "patching") as bar:
+            with progress_bar(self.subject, len(jobs), "patching") as bar:
                 for (_, rows, columns), reply in zip(plan, self._do(jobs, bar), strict=True):
                     changed[rows, columns] = reply["changed"].numpy()
                     raw[rows, columns] = reply["scores"].double().numpy()

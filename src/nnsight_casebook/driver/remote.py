@@ -1,15 +1,20 @@
 """Send an engine call to NDIF as one request."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import nnsight
 import torch
 
+from .. import internals
+from ..engine.attention import Seen
+from ..engine.program import Program, Rig
+from ..engine.sourced import fused_call
 from ..errors import CasebookError
 
-# A server doesn't tell its dtype, so noise is probed at the coarsest one that it may use.
-EPS = torch.finfo(torch.bfloat16).eps
+MEMORY = 2 << 30
 
 
 def prepare(model: Any, distributed: bool) -> None:
@@ -22,6 +27,34 @@ def prepare(model: Any, distributed: bool) -> None:
             "remote=True needs a model that NDIF hosts: nnsight.TransformersModel(repo, ...)."
         )
     nnsight.register("nnsight_casebook")
+
+
+def early_factors(rig: Rig, scales: bool) -> dict[str, float]:
+    """What each layer multiplies its queries and keys by before attention, from a run here with no weights."""
+    program, factors = Program(replace(rig, model=internals.without_edits(rig.model)), 1), dict[str, float]()
+    program.scales = True
+
+    def note(path: str, seen: Seen) -> None:
+        factors[path] = seen.early.scale
+
+    for layer, _, core in rig.anatomy.cores():
+        fused = core.scores_call == core.mix_call and fused_call(rig, core)
+        if (
+            not (fused or (core.returned is not None and not scales))
+            or len(rig.anatomy.layers[layer].cores) > 1
+        ):
+            raise CasebookError(
+                f"NDIF can't show the {'scores' if scales else 'pattern'} of this model's attention. Load it with "
+                f"attn_implementation={'sdpa' if scales else 'eager'!r} if it has that, or use a local model."
+            )
+        program.observe(core, partial(note, core.path))
+    with internals.fake_tensors():
+        program.run(rig.anatomy.example[None].clone())
+    if scales and not all(isinstance(factor, float) for factor in factors.values()):
+        raise CasebookError(
+            "This model's attention scale is a weight, and there are none here. Use a local model."
+        )
+    return {path: factor if scales else 1.0 for path, factor in factors.items()}
 
 
 def call(model: Any, host: bool | str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -161,12 +161,16 @@ class Speller:
             raise CasebookError(
                 f"{where} is text, but the model's {self.anatomy.outputs} outputs are not tokens. Load it with its language-model head, or give an output's index."
             )
-        kind, context = self.anatomy.feed.kind, prompt if isinstance(prompt, str) else "\n"
+        kind, context = self.anatomy.feed.kind, prompt if isinstance(prompt, str) else "."
         if kind == "seq2seq":
             spelt = Spelt(self._ids(text.strip(), where))
         elif kind == "masked":
             before = context.partition(getattr(self.tokenizer, "mask_token", None) or "\0")[0]
-            spelt = Spelt(self._continuation("", " " * (before[-1:] in (" ", "\n")) + text.strip(), where))
+            spelt = Spelt(
+                self._continuation(
+                    "", " " * (before[-1:] == " " or context is not prompt) + text.strip(), where
+                )
+            )
         elif context.endswith(" "):
             spelt = Spelt(self._continuation(context[:-1], " " + text.removeprefix(" "), where))
         else:
@@ -183,14 +187,14 @@ class Speller:
         return spelt
 
     def _is_unknown(self, tokens: Tokens, text: str) -> bool:
-        return self.tokenizer.unk_token_id in tokens and self.tokenizer.unk_token not in text
+        return any(self._label(one) not in text for one in set(tokens) & set(self.tokenizer.all_special_ids))
 
     def _continuation(self, context: str, text: str, where: str) -> Tokens:
         """The tokens of text that follows a prompt. Where the two would merge, it follows a neutral sign instead."""
-        for before in (context, "\n", ".", ")"):
+        for before in (context, ".", ")", "\n"):
             lead, joined = self._ids(before, where), self._ids(before + text, where)
             rest = joined[len(lead) :]
-            if joined[: len(lead)] == lead and rest and not self._is_unknown(rest, text):
+            if joined[: len(lead)] == lead and rest and not self._is_unknown(lead[-1:] + rest, before + text):
                 return rest
         return self._ids(text, where)
 

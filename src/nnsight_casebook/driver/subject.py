@@ -122,8 +122,8 @@ class Subject:
         return Rig(
             model=model,
             anatomy=self.anatomy,
-            eps=remote.EPS if self.remote else torch.finfo(working_dtype(self.module)).eps,
-            memory=self.memory or min(shares, default=_CPU_MEMORY),
+            eps=torch.finfo(torch.float32 if self.remote else working_dtype(self.module)).eps,
+            memory=self.memory or min(shares, default=remote.MEMORY if self.remote else _CPU_MEMORY),
             batch_size=batch_size,
             accelerated=bool(gpus or self.remote),
             customized=hooked or bool(internals.edits_of(model)),

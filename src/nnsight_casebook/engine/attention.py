@@ -46,7 +46,7 @@ def fused_pattern(seen: Seen, mask: torch.Tensor | None, causal: bool, scale: fl
     dtype = torch.promote_types(seen.queries.dtype, torch.float32)
     scale = 1 / math.sqrt(seen.queries.shape[-1]) if scale is None else scale
     keys = each_head(seen.keys, seen.queries.shape[1])
-    with torch.autocast(keys.device.type, enabled=False):
+    with torch.autocast("cuda" if keys.is_cuda else "cpu", enabled=False):
         logits = (seen.queries.to(dtype) * scale) @ keys.to(dtype).mT
     if causal:
         mask = torch.ones(logits.shape[-2:], dtype=torch.bool, device=logits.device).tril()

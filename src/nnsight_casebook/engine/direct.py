@@ -116,8 +116,9 @@ def token_directions(rig: Rig, tokens: torch.Tensor) -> dict[int, torch.Tensor]:
     """For each layer, [token, head, feature]: the direction in a head's output that raises that logit."""
     count = len(tokens)
     inputs, reads = rig.anatomy.example[:1].expand(count, 1), torch.zeros(count, 1, dtype=torch.long)
-    unedited = replace(rig, model=internals.without_edits(rig.model))  # Edits may need a whole prompt.
-    directions = linearize(unedited, inputs, reads, tokens[:, None], torch.ones(1)).directions
+    unedited = replace(rig, model=internals.without_edits(rig.model))  # They may need a whole prompt.
+    with internals.HooksOff(internals.module_of(rig.model)):
+        directions = linearize(unedited, inputs, reads, tokens[:, None], torch.ones(1)).directions
     return {
         layer: direction[:, 0].float() for (layer, part), direction in directions.items() if part == "heads"
     }

@@ -10,6 +10,7 @@ from ..anatomy.products import each_head
 from .attention import Seen
 from .program import Program, Rig
 from .proof import require_finite
+from .sourced import observe_source
 
 Reading = dict[str, torch.Tensor]
 """Sums with the head as their first axis."""
@@ -21,9 +22,14 @@ _MASKED = -5000.0
 
 
 def observe(
-    rig: Rig, inputs: torch.Tensor, decoder: torch.Tensor | None, reducers: dict[int, Reducer], scales: bool
+    rig: Rig,
+    inputs: torch.Tensor,
+    decoder: torch.Tensor | None,
+    reducers: dict[int, Reducer],
+    scales: bool,
+    early: dict[str, float] | None = None,
 ) -> list[tuple[int, int, Reading]]:
-    """Each layer's readings, from the reducer of its stack."""
+    """Each layer's readings, from the reducer of its stack. ``early`` is given where function modes don't fire."""
     program, readings = Program(rig, len(inputs)), list[tuple[int, int, Reading]]()
     program.scales = scales
     program.speed_up()
@@ -34,7 +40,12 @@ def observe(
         )
 
     for index, first, core in rig.anatomy.cores():
-        program.observe(core, partial(note, index, first))
+        if early is None:
+            program.observe(core, partial(note, index, first))
+        else:
+            program.at(
+                core.order, partial(observe_source, rig, core, early[core.path], partial(note, index, first))
+            )
     program.run(inputs, decoder, until=core.point("seen").order)
     return readings
 
@@ -78,7 +89,7 @@ def copying_sums(
 
 def scale_sums(real: torch.Tensor, layer: int, first: int, seen: Seen, rows: slice) -> Reading:
     """The scale, and sums over the [row, query] real queries that have a choice of keys."""
-    if seen.queries is None or seen.scale is None:
+    if seen.scale is None:
         return {}
     queries, logits = seen.queries[rows].detach().float(), seen.logits.detach().float()
     heads, size = queries.shape[1], queries.shape[-1]
@@ -107,7 +118,7 @@ def scale_sums(real: torch.Tensor, layer: int, first: int, seen: Seen, rows: sli
     sums = {
         name: torch.where(counted, value.double(), 0).sum((0, 2)).cpu() for name, value in rowwise.items()
     }
-    require_finite(torch.stack(list(sums.values())))
+    require_finite(torch.where(real.to(queries.device)[:, None], rowwise["entropy"], 0))
     constants = {
         "ratio": ratio.cpu(),
         "d_k": torch.full((heads,), size),

@@ -76,9 +76,15 @@ class Tail:
 
     def run(self, states: torch.Tensor, inputs: torch.Tensor | None) -> torch.Tensor:
         """The logits for [row, position, feature] states; or, with weights at hand, what they apply to."""
+        if self.with_edits or not self.rig.customized:
+            return self._run(states, inputs)
+        with internals.HooksOff(internals.module_of(self.rig.model)):
+            return self._run(states, inputs)
+
+    def _run(self, states: torch.Tensor, inputs: torch.Tensor | None) -> torch.Tensor:
         anatomy, program, found = self.rig.anatomy, Program(self.rig, len(states)), dict[str, torch.Tensor]()
         program.fast = self.rig.local and not self.rig.accelerated
-        if not self.with_edits:  # An edit inside a skipped block would wait for ever.
+        if not internals.edits_of(self.rig.model):  # An edit inside a skipped block would wait for ever.
             for layer in anatomy.layers:
                 program.skip(layer)
         program.on(anatomy.exit, lambda current: states[:, :, None].to(current, copy=True), rank=-3)
@@ -127,7 +133,9 @@ class Tail:
         for places, real in zip(seen.checked.split(step), seen.logits.split(step), strict=True):
             inputs = None if seen.inputs is None else seen.inputs[places]
             logits = self.logits(self.run(seen.states[-1, places], inputs)).to(real)
-            if (logits - real).abs().max() > max(2e-5, 4 * self.rig.eps) * real.abs().max():
+            if (logits - real).abs().max() > max(
+                2e-5, 4 * self.rig.eps, 4 * torch.finfo(real.dtype).eps
+            ) * real.abs().max():
                 return False
         return True
 
@@ -180,7 +188,7 @@ def _checked_tail(rig: Rig, seen: States) -> Tail:
         return tail
     cause = None
     try:
-        if internals.edits_of(rig.model) and (tail := Tail(rig, with_edits=True)).reproduces(seen):
+        if rig.customized and (tail := Tail(rig, with_edits=True)).reproduces(seen):
             return tail
     except (IndexError, RuntimeError, CasebookError) as error:
         cause = error  # The edits need the whole prompt.

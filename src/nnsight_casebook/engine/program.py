@@ -60,10 +60,10 @@ class Program:
     def observe(self, core: Core, observer: Callable[[Seen], None]) -> None:
         point = core.point("seen")
         self.tapped = True
-        self.steps.append((point.order, 0, lambda: observer(internals.read(point.location))))
+        self.at(point.order, lambda: observer(internals.read(point.location)))
 
-    def first(self, action: Callable[[], None]) -> None:
-        self.steps.append((-1, 0, action))
+    def at(self, order: float, action: Callable[[], None]) -> None:
+        self.steps.append((order, 0, action))
 
     def replace(self, entering: Point, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Compute a module's output from its input by ``function``, in the module's place."""
@@ -136,7 +136,8 @@ class Program:
                 step()
         if until is None:
             logits.append(follow(internals.read("result"), rig.anatomy.logits))
-        elif not rig.customized:  # The user's edits wait for the rest of the pass.
+        elif rig.local and not rig.customized:
+            # The user's edits wait for the rest of the pass, and NDIF's sandbox doesn't outlive a stop.
             internals.stop()
 
     def _edit(self, point: Point, edit: Edit) -> None:

@@ -73,23 +73,25 @@ class Ledger:
                 if isinstance(error, CasebookError) or not self.allowed:
                     raise
                 crash = (error, set(self.allowed))
-                self._drop_one(f"the model raised {type(error).__name__}")
+                self._drop_one(stage, f"the model raised {type(error).__name__}")
                 continue
             if held:
                 break
-            self._drop_one("a plain run disagreed")
+            self._drop_one(stage, "a plain run disagreed")
         if crash and _succeeds(attempt, crash[1]):
             raise crash[0]  # No shortcut was at fault, so the error is the user's to see.
         for sample in samples:
             self.proven[stage] |= sample.used
         return result
 
-    def _drop_one(self, reason: str) -> None:
+    def _drop_one(self, stage: str, reason: str) -> None:
         if not self.allowed:
             raise CasebookError(
                 "The same run gave two results. Take the randomness out of the model's hooks."
             )
-        name = next(name for name in SHORTCUTS if name in self.allowed)
+        # Baselines neither trim nor skip, so those two are the last suspects there.
+        suspects = (*SHORTCUTS[2:], *SHORTCUTS) if stage == "baseline" else SHORTCUTS
+        name = next(name for name in suspects if name in self.allowed)
         self.allowed.remove(name)
         self.dropped[name] = reason
 

@@ -52,7 +52,12 @@ class Recording:
         program.prompts = (trials.pairs[rows], trials.lengths[-1] - trials.leads[-1])
         decoder = None if trials.decoder is None else trials.decoder[rows]
         logits = program.run(trials.inputs[side][rows, cut:], decoder, cache, cut, until)
-        return (self.readout.select(logits, rows, cut, used) if until is None else logits), used
+        if until is not None:
+            return logits, used
+        self.ledger.eps = max(
+            self.ledger.eps, torch.finfo(logits.dtype).eps
+        )  # A server's dtype shows only here.
+        return self.readout.select(logits, rows, cut, used), used
 
     def capacity(self, allowed: set[str], cut: int, held_layers: int = 1) -> int:
         if "batch" not in allowed:
@@ -89,7 +94,10 @@ class Recording:
             logits[side], used = self._record(side, allowed, side_cut)
         # The same input must give the same numbers, whatever batch it ran in.
         same = (trials.inputs["clean"] == trials.inputs["corrupt"]).flatten(1).all(1)
-        logits["clean"][same] = logits["corrupt"][same]
+        if same.any():
+            logits["clean"][same] = logits["corrupt"][same]
+            for key, values in self.values["clean"].items():
+                values[same] = self.values["corrupt"][key][same]
         self.readout.clean_logits = logits["clean"]
         self.scores = {side: self.readout.score(logits[side], rows).cpu() for side in SIDES}
         if used <= self.ledger.proven["baseline"]:
@@ -139,7 +147,7 @@ def add_jitter(program: Program, seed: int) -> None:
 
     def jitter(state: torch.Tensor) -> torch.Tensor:
         signs = torch.randint(2, state.shape[-1:], generator=torch.Generator().manual_seed(seed)) * 2 - 1
-        return state + state * signs.to(state) * program.rig.eps
+        return state + state * signs.to(state) * max(program.rig.eps, torch.finfo(state.dtype).eps)
 
     if seed:
         program.on(program.rig.anatomy.point((0, "resid")), jitter, rank=1)

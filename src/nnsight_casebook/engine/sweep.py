@@ -14,7 +14,7 @@ from .recording import Recording, add_jitter, take
 from .trials import Variant
 
 # What one more pass costs in each block, in tokens' worth of work at a width of 768.
-_PASS_COST = {False: 40, True: 4000}
+PASS_COST = {False: 40, True: 4000}
 
 
 class Sweep:
@@ -79,7 +79,7 @@ class Sweep:
         starts = np.array([min((site.layer for site in one.sites), default=0) for one in self.variants])
         latest = self.trials.reads.min(1).values.numpy() * ("prefix" in allowed)
         kinds = [(one.base, one.source, one.receivers, one.jitter, one.action) for one in self.variants]
-        overhead = int(_PASS_COST[self.rig.accelerated] * max(1.0, (768 / anatomy.width) ** 2))
+        overhead = int(PASS_COST[self.rig.accelerated] * max(1.0, (768 / anatomy.width) ** 2))
         batches: list[Batch] = []
         for kind in dict.fromkeys(kinds):
             cuts = np.where(
@@ -154,7 +154,7 @@ class Sweep:
         rows = torch.from_numpy(batch.trials)
         add_jitter(program, kind.jitter)
         if kind.action:
-            program.first(kind.action)
+            program.at(-1, kind.action)
         sending = Program(self.rig, len(rows)) if kind.receivers else program
         for key, mask in self._masks(batch, lambda variant: variant.sites).items():
             source = partial(take, self.source(kind, key), rows)

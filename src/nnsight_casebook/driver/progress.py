@@ -1,0 +1,17 @@
+"""The bar that long sweeps show."""
+
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from .subject import Subject
+
+QUIET_SECONDS = 2
+
+
+def progress_bar(subject: Subject, jobs: int, what: str) -> Any:
+    quiet = not subject.progress or (subject.ranks and subject.ranks.rank)
+    # Left unset otherwise, so that TQDM_DISABLE still counts.
+    disabled = {"disable": True} if quiet else {}
+    look = "{l_bar}{bar}| {elapsed}<{remaining}"
+    return tqdm(total=jobs, desc=what, delay=QUIET_SECONDS, leave=False, bar_format=look, **disabled)

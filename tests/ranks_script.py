@@ -1,0 +1,57 @@
+"""Run by test_scaling.py under torchrun. Each rank writes what it got to the folder given."""
+
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+from cases import as_task, make_pairs, open_book
+from plain import Plain
+
+from nnsight_casebook import CasebookError
+from nnsight_casebook.engine.program import Program
+
+SHAPES = ((9, 4, 1, 1), (9, 6, 1, 1), (7, 3, 3, 2), (5, 1, 1, 1), (9, 2, 1, 1))
+CALLS = {
+    "recovery": lambda book, task: book.recovery(task),
+    "one pair": lambda book, task: book.recovery(task[0], "resid", by_position=True),
+    "diagnose": lambda book, task: book.diagnose(task, "mlp"),
+    "compose": lambda book, task: book.compose(task, ["L0H1", "L1H2", "L2.mlp"]),
+    "circuit": lambda book, task: book.find_circuit(task, target=0.5),
+    "paths": lambda book, task: book.paths(task, to="L2H1.q"),
+    "screen": lambda book, task: book.recovery(task, method="attribution", top=3),
+}
+
+
+def shared_task():
+    return as_task(make_pairs(Plain("llama"), SHAPES))
+
+
+def main(folder):
+    book, task = open_book("llama", distributed=True), shared_task()
+    rank, run, rows = dist.get_rank(), Program.run, []
+    Program.run = lambda self, *args, **kwargs: rows.append(self.rows) or run(self, *args, **kwargs)
+    for name, call in CALLS.items():
+        rows.clear()
+        call(book, task).to_netcdf(folder / f"{name}.{rank}.nc")
+        (folder / f"{name}.{rank}.rows").write_text(str(sum(rows)))
+    for attempt in ("first", "resumed"):
+        book.recovery(task, checkpoint=folder / "shared.npz").to_netcdf(folder / f"{attempt}.{rank}.nc")
+
+    def explode(self, *args, **kwargs):
+        raise CasebookError("the disk is on fire")
+
+    mistakes = {
+        "bad site": lambda: book.recovery(task, "L9H9" if rank else "L0H0"),
+        "other task": lambda: book.recovery(task[rank]),
+        "mid-sweep": lambda: [setattr(Program, "run", explode if rank else run), book.recovery(task)],
+    }
+    for name, mistake in mistakes.items():
+        try:
+            mistake()
+        except CasebookError as error:
+            (folder / f"{name}.{rank}.txt").write_text(str(error))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,97 @@
+"""What internals.py relies on in nnsight and torch. A failure here means that one of them has changed."""
+
+import nnsight
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from nnsight_casebook import internals
+
+ONES = torch.ones(1, 2)
+
+
+@pytest.fixture
+def model():
+    return nnsight.NNsight(nn.Sequential(nn.Identity(), nn.ReLU()))
+
+
+def test_modules_and_paths(model):
+    module = internals.module_of(model)
+    assert internals.envoy_paths(model) == {module: "model", module[0]: "model.0", module[1]: "model.1"}
+    assert internals.envoy_at(model, "model.1") is model[1]
+    assert not internals.is_sharded(model)
+
+
+def test_reading_writing_skipping_and_stopping(model):
+    seen = []
+    with model.trace(ONES):
+        internals.write("model.0.output", 2 * internals.read("model.0.output"))
+        seen.append(internals.read("model.1.input")[0][0])
+        internals.skip("model.1", -ONES)
+        seen.append(internals.read("result"))
+        internals.stop()
+        seen.append(ONES)
+    assert [value.sum() for value in seen] == [4, -2]
+
+
+def test_edits_can_be_left_out_without_losing_them(model):
+    with model.edit(inplace=True):
+        model[0].output = 3 * model[0].output
+    assert internals.without_edits(model).trace(ONES, trace=False).sum() == 2
+    assert model.trace(ONES, trace=False).sum() == 6
+    assert len(internals.edits_of(model)) == 1
+
+
+def test_hooks_are_seen_and_silenced(model):
+    module = internals.module_of(model)
+    assert not internals.has_user_hooks(module)
+    with nn.modules.module.register_module_forward_hook(lambda *args: None):
+        assert internals.has_user_hooks(module)
+    module[0].register_forward_pre_hook(lambda _, args: 5 * args[0])
+    with internals.HooksOff(module):
+        assert module(ONES).sum() == 2
+    assert module(ONES).sum() == 10
+
+
+def test_a_run_is_joined_heard_left_and_finished(model):
+    events = []
+    with model.trace(ONES):
+        run = internals.OpenRun.current()
+        run.listen({"model.0.output": lambda value: events.append(("heard", int(value.sum())))})
+        run.cleaners.append(lambda: events.append("cleaned"))
+        run.finishers.append(lambda: events.append(("again", int(model.trace(4 * ONES, trace=False).sum()))))
+        events.append(
+            (internals.block_has_waited(), internals.is_tracing(model), run is internals.OpenRun.current())
+        )
+        model[0].output = 3 * model[0].output
+        events.append(("aside", int(run.aside(lambda: model.trace(ONES, trace=False)).sum())))
+        events.append(
+            (internals.block_has_waited(), int(model[1].output.sum()), run.visits("model.0.output"))
+        )
+    assert events == [(False, True, True), ("aside", 2), ("heard", 6), (True, 6, 1), "cleaned", ("again", 8)]
+    assert not internals.is_tracing(model)
+
+
+def test_a_mode_is_removed_from_under_another():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return 2 * func(*args)
+
+    under = Doubling().__enter__()
+    with Doubling():
+        internals.remove_mode(under)
+        doubled = torch.neg(ONES)
+    assert doubled.tolist() == [[-2, -2]]
+
+
+def test_fake_tensors_need_no_weights():
+    layer = nn.Linear(2, 3, device="meta")
+    with internals.fake_tensors():
+        assert layer(ONES.to("meta")).shape == (1, 3)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+def test_onednn_takes_a_transposed_weight():
+    inputs, weight = torch.arange(24.0).view(2, 3, 4), torch.arange(20.0).view(4, 5)
+    assert torch.equal(internals.onednn_linear(inputs, weight.t(), torch.ones(5)), inputs @ weight + 1)

@@ -1,0 +1,88 @@
+"""Every analyzer finds what was built into the toy."""
+
+import pytest
+
+from nnsight_casebook import Casebook, CasebookError, toys
+from nnsight_casebook.sites import parse_site
+
+TASK = toys.induction_task()
+PREVIOUS, INDUCTION = toys.HEADS["previous_token"], toys.HEADS["induction"]
+
+
+@pytest.fixture(scope="module")
+def book(device):
+    return Casebook(toys.induction_model().to(device))
+
+
+def by_role(variable):
+    sites = {role: parse_site(name) for role, name in toys.HEADS.items()}
+    return {
+        role: variable.sel(layer=site.layer, head=site.head).values.tolist() for role, site in sites.items()
+    }
+
+
+def test_recovery(book):
+    mediating = dict.fromkeys(("previous_token", "induction"), "mediates")
+    assert by_role(book.recovery(TASK).verdict) == dict.fromkeys(toys.HEADS, "null") | mediating
+
+
+def test_diagnosis(book):
+    assert by_role(book.diagnose(TASK).verdict) == {
+        "previous_token": ["carries"] * 3,
+        "induction": ["carries"] * 3,
+        "generic": ["needed", "inert", "inert"],
+        "duplicate_token": ["inert"] * 3,
+        "inert": ["inert"] * 3,
+    }
+
+
+def test_heads_in_series_are_redundant_and_a_bystander_adds(book):
+    series = book.compose(TASK, [PREVIOUS, INDUCTION]).data
+    assert series.verdict == "redundant"
+    assert series.shapley.values == pytest.approx([0.5, 0.5], abs=0.01)
+    assert book.compose(TASK, [INDUCTION, toys.HEADS["inert"]]).verdict == "additive"
+
+
+def test_the_circuit_is_one_of_the_two_heads(book):
+    circuit = book.find_circuit(TASK)
+    assert circuit.site.values.tolist() in ([PREVIOUS], [INDUCTION])
+    assert book.wiring(TASK, circuit).site.values.tolist() == circuit.site.values.tolist()
+
+
+def test_a_target_out_of_reach_is_reported(book):
+    assert not book.find_circuit(TASK, target=1.0, most=1).reached
+    with pytest.raises(CasebookError, match="two different pairs"):
+        book.find_circuit(TASK[[0, 0]])
+
+
+def test_the_previous_token_head_reaches_the_induction_head_through_its_key(book):
+    through = {part: book.paths(TASK, to=f"{INDUCTION}.{part}").recovery[0, 0].item() for part in "qkv"}
+    assert through == pytest.approx({"q": 0, "k": 1, "v": 0}, abs=0.01)
+    graph = book.wiring(TASK, [PREVIOUS, INDUCTION]).data
+    strong = graph.isel(edge=graph.recovery > 0.5)
+    edges = set(zip(*(strong[name].values for name in ("sender", "receiver", "input")), strict=True))
+    assert edges == {(PREVIOUS, INDUCTION, "k"), (INDUCTION, "logits", "")}
+
+
+def test_fingerprints(book):
+    data = book.fingerprint().data
+    assert by_role(data.label) == {
+        role: "none" if role in ("generic", "inert") else role for role in toys.HEADS
+    }
+    assert by_role(data.copying)["induction"] == 1
+    assert by_role(data.copying)["previous_token"] < 0.2
+
+
+def test_the_answer_appears_with_the_induction_layer(book):
+    data = book.logit_lens(TASK).data
+    assert (data.settles == 2).all()
+    assert (data.trajectory == "sudden").all()
+    direct = by_role(book.logit_attribution(TASK).heads.mean("prompt"))
+    assert max(direct, key=direct.get) == "induction"
+
+
+def test_the_missing_scale(book):
+    assert (book.scale_check().verdict == "standard").all()
+    data = Casebook(toys.induction_model(scaled=False)).scale_check().data
+    assert (data.slip == "no scale").all()
+    assert by_role(data.saturation)["previous_token"] > by_role(data.textbook_saturation)["previous_token"]
