@@ -95,3 +95,6 @@ def test_fake_tensors_need_no_weights():
 def test_onednn_takes_a_transposed_weight():
     inputs, weight = torch.arange(24.0).view(2, 3, 4), torch.arange(20.0).view(4, 5)
     assert torch.equal(internals.onednn_linear(inputs, weight.t(), torch.ones(5)), inputs @ weight + 1)
+    small = inputs / 300 - 0.04
+    fused = internals.onednn_linear(small, weight.t(), None, gelu=True)
+    assert torch.allclose(fused, nn.functional.gelu(small @ weight, approximate="tanh"), atol=1e-6)

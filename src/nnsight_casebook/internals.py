@@ -71,8 +71,11 @@ def is_sharded(model: Any) -> bool:
     return bool(getattr(model.interleaver.fragments, "enabled", False))
 
 
-def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+def onednn_linear(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gelu: bool = False
+) -> torch.Tensor:
+    after = ("gelu", [], "tanh") if gelu else ("none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, *after)
 
 
 def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:

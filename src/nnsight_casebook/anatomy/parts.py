@@ -68,6 +68,8 @@ class Layer:
     cores: tuple[Core, ...]
     tokenwise: tuple[tuple[Point, Point], ...]
     """Input and output of the costly modules after attention, which treat each position alone."""
+    readers: tuple[tuple[Point, int], ...]
+    """Input and output width of the projections that matter only through the heads."""
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,8 @@ class Anatomy:
     """The unembedding's output is returned as it is, with no cap or scale."""
     causal: bool
     """A later token was seen to leave the earlier positions alone."""
-    gelus: tuple[Point, ...]
-    """The inputs of modules that compute GELU's tanh form in many small steps."""
+    gelus: tuple[tuple[Point, Point | None], ...]
+    """The input of each module that computes GELU's tanh form, and of a linear one that feeds it alone."""
     fused: bool
     """Its submodules run only while a function mode is on, as in torch's own transformer layers."""
     positions: int | None

@@ -155,7 +155,7 @@ def _unembedding(locator: Locator, last: Block, logits: Slot) -> Point | None:
     return point if point and point.layout == "rows" else None
 
 
-def _gelus(locator: Locator) -> tuple[Point, ...]:
+def _gelus(locator: Locator) -> tuple[tuple[Point, Point | None], ...]:
     found = []
     for call in locator.flow.calls:
         module = call.module
@@ -163,8 +163,22 @@ def _gelus(locator: Locator) -> tuple[Point, ...]:
             continue
         simple = locator.runs[module] == len(call.inputs) == len(call.outputs) == 1
         if simple and any(node.op == "tanh" for node in locator.flow.within(call)) and _is_gelu(module):
-            found.append(Point(f"{locator.path(call)}.input", call.inputs[0].route, call.start))
+            gelu = Point(f"{locator.path(call)}.input", call.inputs[0].route, call.start)
+            found.append((gelu, _sole_feeder(locator, call)))
     return tuple(found)
+
+
+def _sole_feeder(locator: Locator, gelu: Call) -> Point | None:
+    product = origin(gelu.inputs[0].node)
+    call = product.call
+    if product.op not in ("linear", "addmm") or call is None or call.parent is None or call.holds(gelu.start):
+        return None
+    nodes = locator.flow.within(call.parent)
+    users = [node for node in nodes if origin(node) is not product and product in map(origin, node.parents)]
+    alone = sum(node.matrix for node in locator.flow.within(call)) == 1 and call.parent is gelu.parent
+    if not (alone and all(gelu.holds(node.time) for node in users)):
+        return None
+    return locator.point(call, call.inputs[0], call.inputs[0].tensor.shape)
 
 
 def _is_gelu(module: torch.nn.Module) -> bool:

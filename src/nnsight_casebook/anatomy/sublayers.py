@@ -73,7 +73,17 @@ class LayerFinder:
         self._find_writers()
         missing = {part: why for part, why in self.missing.items() if part not in self.points}
         path, tokenwise = self.locator.path(block.call), tuple(self.tokenwise)
-        return Layer(path, stack, leaving, block.call.width, self.points, missing, cores, tokenwise)
+        return Layer(
+            path,
+            stack,
+            leaving,
+            block.call.width,
+            self.points,
+            missing,
+            cores,
+            tokenwise,
+            self._readers(cores),
+        )
 
     def _point(self, call: Call, slot: Slot, heads: int = 1) -> Point | None:
         return self.locator.point(call, slot, self.shape, heads)
@@ -154,6 +164,27 @@ class LayerFinder:
             names = INSIDE_HEAD if cores[0].scores_call is not None else ("v", "pattern")
             self.missing.update(dict.fromkeys(("q", "k"), "its scores are a sum of several products"))
             self.points.update({name: cores[0].point(name) for name in names})
+
+    def _readers(self, cores: tuple[Core, ...]) -> tuple[tuple[Point, int], ...]:
+        heads, block, found = self.points.get("heads"), self.block, []
+        if heads is None or heads.layout != "rows" or not cores:
+            return ()
+        for node in block.nodes:
+            call = node.call
+            if not (
+                node.matrix and call and call.end < heads.order and len(call.inputs) == len(call.outputs) == 1
+            ):
+                continue
+            around = downstream([node], block.nodes, lambda later: later in self.claimed)
+            point = self._point(call, call.inputs[0])
+            if (
+                point
+                and point.layout == "rows"
+                and block.output.node not in around
+                and not [*call.module.children()]
+            ):
+                found.append((point, call.outputs[0].tensor.shape[-1]))
+        return tuple(dict.fromkeys(found))
 
     def _named(self, name: str) -> Call | None:
         """The named module's call. Blocks of other kinds may lack it, as long as one block has it."""

@@ -38,7 +38,7 @@ def _best_time(product: Callable[..., Any], inputs: torch.Tensor, weight: torch.
 
 def fast_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """``linear``, with gradients for the inputs alone."""
-    if not (_suits(inputs, weight) and (bias is None or bias.ndim == 1) and onednn_is_faster()):
+    if not _suits(inputs, weight, bias):
         return linear(inputs, weight, bias)
     if torch.is_grad_enabled() and inputs.requires_grad:
         return _Linear.apply(inputs, weight.detach(), None if bias is None else bias.detach())
@@ -46,7 +46,7 @@ def fast_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
         return onednn_linear(inputs, weight, bias)
 
 
-def _suits(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+def _suits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
     return (
         type(weight) in (torch.Tensor, torch.nn.Parameter)
         and weight.is_cpu
@@ -55,7 +55,9 @@ def _suits(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
         and weight.numel() >= _SMALL_WEIGHT
         and inputs.ndim > 1
         and inputs.numel() > 0
+        and (bias is None or bias.ndim == 1)
         and not torch.is_autocast_enabled("cpu")
+        and onednn_is_faster()
     )
 
 
@@ -71,9 +73,31 @@ class _Linear(torch.autograd.Function):
 
 
 class FastProducts(TorchFunctionMode):
+    gelu_owed = False
+    """Set before a product whose result goes only into GELU. It is cleared if the product applied that too."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is linear and not kwargs:
-            return fast_linear(*args)
+            return self._linear(*args)
         if func is torch.addmm and not kwargs and args[0].ndim == 1:
-            return fast_linear(args[1], args[2].t(), args[0])
+            return self._linear(args[1], args[2].t(), args[0])
         return func(*args, **(kwargs or {}))
+
+    def _linear(
+        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if self.gelu_owed and not torch.is_grad_enabled() and _suits(inputs, weight, bias):
+            self.gelu_owed = False
+            return onednn_linear(inputs, weight, bias, gelu=True)
+        return fast_linear(inputs, weight, bias)
+
+    def owe_gelu(self, inputs: torch.Tensor) -> None:
+        self.gelu_owed = True
+
+    def settle_gelu(self, inputs: torch.Tensor) -> torch.Tensor:
+        owed, self.gelu_owed = self.gelu_owed, False
+        return gelu_tanh(inputs) if owed else inputs
+
+
+def gelu_tanh(inputs: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.gelu(inputs, approximate="tanh")

@@ -12,7 +12,7 @@ from ..anatomy.feeding import call_arguments
 from ..anatomy.parts import Anatomy, Core, Layer
 from ..anatomy.points import Point, follow, replaced, unview, view
 from .attention import Seen, tap_attention
-from .kernels import FastProducts
+from .kernels import FastProducts, gelu_tanh
 
 Edit = Callable[[torch.Tensor], torch.Tensor | None]
 
@@ -44,7 +44,7 @@ class Program:
         self.steps: list[tuple[float, int, Callable[[], None]]] = []
         self.tapped = rig.anatomy.fused
         self.scales = False
-        self.fast = False
+        self.fast, self.products = False, FastProducts()
         self.prompts: tuple[torch.Tensor, int] | None = None
         """For the user's own interventions: each row's prompt number, and how many answer tokens follow."""
 
@@ -93,9 +93,13 @@ class Program:
         self.fast = self.rig.local and not self.rig.accelerated
         layers = self.rig.anatomy.layers
         start = layers[first].points["resid"].order if first < len(layers) else layers[-1].output.order
-        for point in self.rig.anatomy.gelus:
-            if point.order > start:
-                self.replace(point, partial(torch.nn.functional.gelu, approximate="tanh"))
+        for gelu, product in self.rig.anatomy.gelus:
+            if gelu.order < start:
+                continue
+            fused = product and self.fast and not self.rig.customized
+            if product and fused:
+                self.on(product, self.products.owe_gelu, rank=8)
+            self.replace(gelu, self.products.settle_gelu if fused else gelu_tanh)
 
     def run(
         self,
@@ -110,7 +114,7 @@ class Program:
         logits: list[torch.Tensor] = []
         try:
             if self.fast:
-                with FastProducts():
+                with self.products:
                     self._trace(arguments, until, logits)
             else:
                 self._trace(arguments, until, logits)

@@ -135,7 +135,7 @@ class Recording:
                 self.values[side][key] = torch.cat([prefix, suffix], dim=1)
         return _joined(logits), used
 
-    def plain_score(self, side: str, trial: int, prepare: Callable[[Program], None], seed: int) -> float:
+    def plain_score(self, side: str, trial: int, prepare: Callable[[Program], object], seed: int) -> float:
         program, rows = Program(self.rig, 1), torch.tensor([trial])
         prepare(program)
         add_jitter(program, seed)

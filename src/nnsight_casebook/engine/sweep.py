@@ -144,26 +144,33 @@ class Sweep:
     def _run(self, batch: Batch, allowed: set[str]) -> tuple[torch.Tensor, set[str]]:
         rows, base = torch.from_numpy(batch.trials), self.variants[batch.variants[0]].base
         program = Program(self.rig, len(rows))
-        self._prepare(batch, allowed, program)
+        blanked = self._prepare(batch, allowed, program)
         logits, used = self.recording.forward(program, base, rows, allowed, batch.start, batch.cut)
-        return self.recording.readout.score(logits, rows), used
+        return self.recording.readout.score(logits, rows), used | ({"skip"} if blanked else set())
 
-    def _prepare(self, batch: Batch, allowed: set[str], program: Program) -> None:
-        """Put the batch's writes in the program. A path first takes a run of its own."""
+    def _prepare(self, batch: Batch, allowed: set[str], program: Program) -> bool:
+        """Put the batch's writes in the program, and tell whether any module is skipped. A path takes two runs."""
         anatomy, kind = self.rig.anatomy, self.variants[batch.variants[0]]
         rows = torch.from_numpy(batch.trials)
         add_jitter(program, kind.jitter)
         if kind.action:
             program.at(-1, kind.action)
         sending = Program(self.rig, len(rows)) if kind.receivers else program
-        for key, mask in self._masks(batch, lambda variant: variant.sites).items():
+        masks = self._masks(batch, lambda variant: variant.sites)
+        for key, mask in masks.items():
             source = partial(take, self.source(kind, key), rows)
             sending.on(anatomy.point(key), partial(_overwrite, mask, source))
-        if kind.receivers is None:
-            return
-        for key, held in self.recording.values[kind.base].items():
-            if key[1] in ("heads", "cross_heads") and key[0] >= batch.start:
-                sending.on(anatomy.point(key), partial(_hold, held, rows), rank=-1)
+        for key in (held := self._held(batch, masks, allowed)):
+            sending.on(
+                anatomy.point(key), partial(_hold, self.recording.values[kind.base][key], rows), rank=-1
+            )
+            if (
+                "skip" in allowed
+                and key[1] == "heads"
+                and all(site.layer != key[0] for site in kind.receivers or ())
+            ):
+                for reader, width in anatomy.layers[key[0]].readers:  # Their results would be thrown away.
+                    sending.replace(reader, partial(_blank, width))
         if kind.receivers:
             received: dict[Key, torch.Tensor] = {}
             masks = self._masks(batch, lambda variant: variant.receivers or ())
@@ -175,6 +182,16 @@ class Sweep:
             )
             for key, mask in masks.items():
                 program.on(anatomy.point(key), partial(_overwrite, mask, partial(_last, received[key])))
+        return "skip" in allowed and bool(held)
+
+    def _held(self, batch: Batch, masks: dict[Key, np.ndarray], allowed: set[str]) -> list[Key]:
+        """The heads that keep their recorded values: on a path all, and else those that no patch can have reached."""
+        kind = self.variants[batch.variants[0]]
+        if kind.receivers is not None:
+            recorded = self.recording.values[kind.base]
+            return [key for key in recorded if key[1] in ("heads", "cross_heads") and key[0] >= batch.start]
+        first = min(masks, key=lambda key: self.rig.anatomy.point(key).order, default=None)
+        return [first] if "skip" in allowed and first and first[1] == "heads" else []
 
     def _masks(self, batch: Batch, sites_of: Callable[[Variant], Sequence[Site]]) -> dict[Key, np.ndarray]:
         """For each key, the [row, position, head] entries to replace."""
@@ -205,6 +222,10 @@ def _overwrite(
 
 def _hold(held: torch.Tensor, rows: torch.Tensor, current: torch.Tensor) -> torch.Tensor:
     return take(held, rows, current.shape[1]).to(current)
+
+
+def _blank(width: int, inputs: torch.Tensor) -> torch.Tensor:
+    return inputs.new_zeros(*inputs.shape[:-1], width)
 
 
 def _last(tensor: torch.Tensor, length: int) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""This package beside its peers. ``python -m benchmarks --help`` says how."""

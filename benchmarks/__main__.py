@@ -1,0 +1,99 @@
+"""Time this package beside its peers on the same inputs, and check that they agree."""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .jobs import MODELS, TARGETS, Job, wide
+from .timing import Timing, time_jobs
+
+AGREEMENT = 2e-3
+"""Of the largest value compared."""
+
+
+def in_fresh_process(tool: str, jobs: list[Job], options: argparse.Namespace) -> dict[Job, Timing]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return dict(
+            zip(jobs, pool.submit(time_jobs, tool, jobs, options.device, options.seed).result(), strict=True)
+        )
+
+
+def compare(jobs: list[Job], options: argparse.Namespace) -> list[dict[str, Any]]:
+    ours = in_fresh_process("casebook", jobs, options)
+    peers = [] if options.alone else dict.fromkeys(peer for job in jobs for peer in job.peers)
+    theirs = {
+        peer: in_fresh_process(peer, [job for job in jobs if peer in job.peers], options) for peer in peers
+    }
+    rows = []
+    for job, own in ours.items():
+        row = {
+            "work": job.title,
+            "input": f"{job.pairs} × {job.tokens}, {job.differ}",
+            "s": own.seconds,
+            "MB": own.peak >> 20,
+        }
+        others = {peer: timings[job] for peer, timings in theirs.items() if job in timings}
+        rows += [row] * (not others)
+        for peer, other in others.items():
+            error = np.nanmax(np.abs(own.values - other.values)) / np.nanmax(np.abs(other.values))
+            figures = {
+                "peer s": other.seconds,
+                "peer MB": other.peak >> 20,
+                "ratio": other.seconds / own.seconds,
+            }
+            rows.append({**row, "peer": peer + " (sampled)" * other.scaled, **figures, "error": error})
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "suite", nargs="?", default="targets", choices=["targets", "wide", "startup", "ranks"]
+    )
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", default="", help="run the jobs whose title or model contains this")
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--seed", type=int, default=7, help="of the inputs")
+    options = parser.parse_args()
+    os.environ.update(
+        TQDM_DISABLE="1",
+        HF_HUB_DISABLE_PROGRESS_BARS="1",
+        TRANSFORMERS_VERBOSITY="error",
+        PYTHONWARNINGS="ignore",
+    )
+    if options.suite in ("startup", "ranks"):
+        torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+        launches = (
+            [[*torchrun, f"--nproc-per-node={count}"] for count in (1, 2)]
+            if options.suite == "ranks"
+            else [[]] * 3
+        )
+        for launch in launches:
+            subprocess.run([sys.executable, *launch, "-m", f"benchmarks.{options.suite}"], check=True)
+        return
+    # A target has a process to itself, so that its peak memory is its own.
+    groups = [[job] for job in TARGETS] if options.suite == "targets" else [wide(model) for model in MODELS]
+    agreed = True
+    for group in groups:
+        if jobs := [job for job in group if options.only.lower() in f"{job.title} {job.model}.".lower()]:
+            table = pd.DataFrame(compare(jobs, options))
+            print(
+                f"\n{jobs[0].model}\n{table.to_string(index=False, na_rep='', float_format='{:.3g}'.format)}",
+                flush=True,
+            )
+            agreed &= "error" not in table or bool((table.dropna()["error"] < AGREEMENT).all())
+    if not agreed:
+        sys.exit(
+            f"A peer's result differs from this package's by more than {AGREEMENT} of its largest value."
+        )
+
+
+if __name__ == "__main__":
+    main()

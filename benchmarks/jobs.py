@@ -1,0 +1,104 @@
+"""What is timed, and on which inputs."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoTokenizer
+
+from nnsight_casebook import tasks
+
+GPT2 = "openai-community/gpt2"
+MODELS = (GPT2, "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2-medium")
+NAME_MOVERS = ((9, 9), (9, 6), (10, 0))
+LENS, LOOP, TUNED = "transformer_lens", "usual_loop", "tuned_loop"
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    call: str
+    peers: tuple[str, ...] = (LENS,)
+    model: str = GPT2
+    pairs: int = 8
+    tokens: int = 14
+    differ: str = "ioi"
+    """Where clean and corrupt first differ: at IOI's second subject, or "late", "early" or "mixed"."""
+    sample: int | None = None
+    """A peer that runs one whole pass for each site runs only this many, and its time is scaled up."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    clean: torch.Tensor
+    corrupt: torch.Tensor
+    answer: torch.Tensor
+    foil: torch.Tensor
+
+    def margins(self, logits: torch.Tensor) -> torch.Tensor:
+        """The logit difference, for [..., pair, vocabulary] logits."""
+        rows = torch.arange(len(self.answer))
+        return logits[..., rows, self.answer] - logits[..., rows, self.foil]
+
+
+def make_inputs(job: Job, device: str, seed: int) -> Inputs:
+    if job.differ == "ioi":
+        tokenizer = AutoTokenizer.from_pretrained(job.model)
+        task = tasks.ioi(tokenizer, n=job.pairs, seed=seed)
+        columns = (task.clean, task.corrupt, task.answer, task.foil or ())
+        clean, corrupt, answer, foil = (torch.tensor(tokenizer(list(one)).input_ids) for one in columns)
+        return Inputs(clean.to(device), corrupt.to(device), answer[:, 0].to(device), foil[:, 0].to(device))
+    # Random tokens that end in "A B C D A", against "A X C D A": any model copies B.
+    draw = random.Random(seed)
+    words = torch.tensor([draw.sample(range(1000, 20000), job.tokens + 2) for _ in range(job.pairs)])
+    clean = words[:, : job.tokens].clone()
+    clean[:, -1] = clean[:, -5]
+    corrupt = clean.clone()
+    corrupt[:, -4] = words[:, -1]
+    for row in range(job.pairs) if job.differ != "late" else ():
+        corrupt[row, 0 if job.differ == "early" else draw.randrange(job.tokens - 5)] = words[row, -2]
+    return Inputs(*(part.to(device) for part in (clean, corrupt, clean[:, -4], corrupt[:, -4])))
+
+
+TARGETS = [
+    Job("Head sweep", "heads", (LENS, LOOP, TUNED)),
+    Job("Residual × position sweep", "resid"),
+    Job("Head sweep, no shared prefix", "heads", differ="early"),
+    Job("Zero ablation of each head", "zero"),
+    Job("Diagnosis: patch and three ablations", "diagnose", sample=12),
+    Job("Composition of 4 heads", "compose"),
+    Job("Circuit search", "circuit", (), pairs=16),
+    Job("Query sweep", "queries", sample=24),
+    Job("Paths into the name movers' queries", "paths", sample=12),
+    Job("Attribution, estimates alone", "estimates"),
+    Job("Attribution, top 24 measured", "screen"),
+    Job("Lens, every position", "lens_everywhere", pairs=4, tokens=128, differ="late"),
+    Job("Lens, last position", "lens", tokens=128, differ="late"),
+    Job("Fingerprints", "fingerprint", pairs=1, tokens=203, differ="late"),
+    Job("Direct logit attribution", "direct"),
+    Job("Head sweep, 80 pairs", "heads", (), pairs=80),
+]
+
+
+def wide(model: str) -> list[Job]:
+    """Every call at one size, then one thing varied at a time."""
+    compared = ("heads", "resid", "compose", "estimates", "lens", "lens_everywhere", "fingerprint")
+    alone = (
+        "diagnose_layers",
+        "paths_to_logits",
+        "circuit",
+        "wiring",
+        "evaluate",
+        "direct",
+        "scale",
+        "record",
+    )
+    in_trace = ("bare_trace", "lens_in_trace", "fingerprint_in_trace", "scale_in_trace", "patch_in_trace")
+    sizes = [(call, 8, 14, "late") for call in (*compared, *alone, *in_trace)]
+    sizes += [("heads", 8, 14, "early"), ("heads", 8, 14, "mixed"), ("heads", 2, 200, "mixed")]
+    sizes += [
+        (call, *size, "late")
+        for call in ("heads", "lens", "fingerprint")
+        for size in ((1, 14), (128, 14), (8, 200))
+    ]
+    return [Job(call, call, (LENS,) * (call in compared), model, *size, sample=2) for call, *size in sizes]

@@ -1,0 +1,59 @@
+"""Time jobs in one tool, in a process of its own."""
+
+import threading
+import time
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+import psutil
+import torch
+
+from .jobs import Job, make_inputs
+
+_REPEAT_SECONDS = 6
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    peak: int
+    """The process's most resident bytes during the work, or the GPU's most allocated."""
+    values: Any
+    scaled: bool
+
+
+def time_jobs(name: str, jobs: list[Job], device: str, seed: int) -> list[Timing]:
+    tool = import_module(f".{name}", __package__).Tool(jobs[0].model, device)
+    # A first call pays for imports and set-up that a session pays once.
+    tool.use(make_inputs(replace(jobs[0], pairs=2, tokens=14, differ="late"), device, seed), 1)
+    getattr(tool, "clean_heads" if "loop" in name else "direct" if jobs[0].call == "direct" else "compose")()
+    return [_time(tool, job, device, seed) for job in jobs]
+
+
+def _time(tool: Any, job: Job, device: str, seed: int) -> Timing:
+    """The best of up to three runs; a slow job runs once."""
+    tool.use(make_inputs(job, device, seed), job.sample)
+    process, done, sizes, times = psutil.Process(), threading.Event(), [0], list[float]()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    on_gpu = device.startswith("cuda")
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    while len(times) < 3 and sum(times) < _REPEAT_SECONDS / (2 if job.sample else 1):
+        start = time.perf_counter()
+        values = getattr(tool, job.call)()
+        if on_gpu:
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    done.set()
+    return Timing(
+        min(times) * tool.scaled,
+        torch.cuda.max_memory_allocated(device) if on_gpu else max(sizes),
+        values,
+        tool.scaled > 1,
+    )
