@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .jobs import MODELS, TARGETS, Job, wide
+from .jobs import MODELS, TARGETS, Job, make_inputs, wide
 from .timing import Timing, time_jobs
 
 AGREEMENT = 2e-3
@@ -19,10 +19,9 @@ AGREEMENT = 2e-3
 
 
 def in_fresh_process(tool: str, jobs: list[Job], options: argparse.Namespace) -> dict[Job, Timing]:
+    work = {job: make_inputs(job, options.seed) for job in jobs}
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return dict(
-            zip(jobs, pool.submit(time_jobs, tool, jobs, options.device, options.seed).result(), strict=True)
-        )
+        return dict(zip(jobs, pool.submit(time_jobs, tool, work, options.device).result(), strict=True))
 
 
 def compare(jobs: list[Job], options: argparse.Namespace) -> list[dict[str, Any]]:

@@ -39,10 +39,10 @@ class Tool:
         return self._patched(self.book.paths(self.task, to=[f"L{at}H{head}.q" for at, head in NAME_MOVERS]))
 
     def zero(self) -> np.ndarray:
-        return self.book.diagnose(self.task, ablations="zero").ablated.mean("prompt").values.ravel()
+        return self.diagnose("zero")
 
-    def diagnose(self) -> np.ndarray:
-        data = self.book.diagnose(self.task).data.mean("prompt")
+    def diagnose(self, ablations: Any = ("zero", "mean", "resample")) -> np.ndarray:
+        data = self.book.diagnose(self.task, ablations=ablations).data.mean("prompt")
         return np.stack([data.patched, *data.ablated], axis=-1).ravel()
 
     def compose(self) -> np.ndarray:

@@ -35,19 +35,22 @@ class Inputs:
     answer: torch.Tensor
     foil: torch.Tensor
 
+    def to(self, device: str) -> "Inputs":
+        return Inputs(*(part.to(device) for part in vars(self).values()))
+
     def margins(self, logits: torch.Tensor) -> torch.Tensor:
         """The logit difference, for [..., pair, vocabulary] logits."""
         rows = torch.arange(len(self.answer))
         return logits[..., rows, self.answer] - logits[..., rows, self.foil]
 
 
-def make_inputs(job: Job, device: str, seed: int) -> Inputs:
+def make_inputs(job: Job, seed: int) -> Inputs:
     if job.differ == "ioi":
         tokenizer = AutoTokenizer.from_pretrained(job.model)
         task = tasks.ioi(tokenizer, n=job.pairs, seed=seed)
         columns = (task.clean, task.corrupt, task.answer, task.foil or ())
         clean, corrupt, answer, foil = (torch.tensor(tokenizer(list(one)).input_ids) for one in columns)
-        return Inputs(clean.to(device), corrupt.to(device), answer[:, 0].to(device), foil[:, 0].to(device))
+        return Inputs(clean, corrupt, answer[:, 0], foil[:, 0])
     # Random tokens that end in "A B C D A", against "A X C D A": any model copies B.
     draw = random.Random(seed)
     words = torch.tensor([draw.sample(range(1000, 20000), job.tokens + 2) for _ in range(job.pairs)])
@@ -57,14 +60,14 @@ def make_inputs(job: Job, device: str, seed: int) -> Inputs:
     corrupt[:, -4] = words[:, -1]
     for row in range(job.pairs) if job.differ != "late" else ():
         corrupt[row, 0 if job.differ == "early" else draw.randrange(job.tokens - 5)] = words[row, -2]
-    return Inputs(*(part.to(device) for part in (clean, corrupt, clean[:, -4], corrupt[:, -4])))
+    return Inputs(clean, corrupt, clean[:, -4], corrupt[:, -4])
 
 
 TARGETS = [
     Job("Head sweep", "heads", (LENS, LOOP, TUNED)),
     Job("Residual × position sweep", "resid"),
     Job("Head sweep, no shared prefix", "heads", differ="early"),
-    Job("Zero ablation of each head", "zero"),
+    Job("Diagnosis: patch and zero ablation", "zero", sample=24),
     Job("Diagnosis: patch and three ablations", "diagnose", sample=12),
     Job("Composition of 4 heads", "compose"),
     Job("Circuit search", "circuit", (), pairs=16),

@@ -11,11 +11,12 @@ from .jobs import GPT2, Job, make_inputs
 torch.set_num_threads(1)
 tool = Tool(GPT2, "cpu", distributed=True)
 for pairs in (2, 32):  # The first is a warm-up.
-    tool.use(make_inputs(Job("", "heads", pairs=pairs), "cpu", seed=7), None)
+    tool.use(make_inputs(Job("", "heads", pairs=pairs), seed=7), None)
     start = time.perf_counter()
     scores = tool.heads()
 if dist.get_rank() == 0:
     print(
-        f"{dist.get_world_size()} rank(s): {time.perf_counter() - start:.1f} s; mean score {scores.mean():.5f}"
+        f"{dist.get_world_size()} rank(s): {time.perf_counter() - start:.1f} s; mean score "
+        f"{scores.mean():.5f}"
     )
 dist.destroy_process_group()

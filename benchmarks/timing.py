@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from .jobs import Job, make_inputs
+from .jobs import Inputs, Job, make_inputs
 
 _REPEAT_SECONDS = 6
 
@@ -23,17 +23,18 @@ class Timing:
     scaled: bool
 
 
-def time_jobs(name: str, jobs: list[Job], device: str, seed: int) -> list[Timing]:
+def time_jobs(name: str, work: dict[Job, Inputs], device: str) -> list[Timing]:
+    jobs = list(work)
     tool = import_module(f".{name}", __package__).Tool(jobs[0].model, device)
     # A first call pays for imports and set-up that a session pays once.
-    tool.use(make_inputs(replace(jobs[0], pairs=2, tokens=14, differ="late"), device, seed), 1)
+    tool.use(make_inputs(replace(jobs[0], pairs=2, tokens=14, differ="late"), seed=0).to(device), 1)
     getattr(tool, "clean_heads" if "loop" in name else "direct" if jobs[0].call == "direct" else "compose")()
-    return [_time(tool, job, device, seed) for job in jobs]
+    return [_time(tool, job, inputs, device) for job, inputs in work.items()]
 
 
-def _time(tool: Any, job: Job, device: str, seed: int) -> Timing:
+def _time(tool: Any, job: Job, inputs: Inputs, device: str) -> Timing:
     """The best of up to three runs; a slow job runs once."""
-    tool.use(make_inputs(job, device, seed), job.sample)
+    tool.use(inputs.to(device), job.sample)
     process, done, sizes, times = psutil.Process(), threading.Event(), [0], list[float]()
 
     def watch() -> None:
@@ -50,7 +51,7 @@ def _time(tool: Any, job: Job, device: str, seed: int) -> Timing:
         if on_gpu:
             torch.cuda.synchronize(device)
         times.append(time.perf_counter() - start)
-    done.set()
+        done.set()  # Memory is of the first run, since a slow tool has no other.
     return Timing(
         min(times) * tool.scaled,
         torch.cuda.max_memory_allocated(device) if on_gpu else max(sizes),

@@ -81,28 +81,25 @@ class Tool:
         return self._sweep(patching.get_act_patch_resid_pre, sites, "pos", "hook_resid_pre", "hook_in")
 
     def zero(self) -> np.ndarray:
-        zeros = torch.zeros(1, 1, self.count, 1)
-        return np.array(
-            [
-                self._score(self.inputs.clean, [(_name(at), partial(_write, head, zeros))])
-                for at, head in self._heads()
-            ]
-        )
+        return self.diagnose(ablations=1)
 
-    def diagnose(self) -> np.ndarray:
+    def diagnose(self, ablations: int = 3) -> np.ndarray:
         inputs = self.inputs
         clean, corrupt = self._cache(inputs.clean, "hook_z"), self._cache(inputs.corrupt, "hook_z")
 
-        def four(layer: int, head: int) -> list[float]:
+        def scores(layer: int, head: int) -> list[float]:
             name = _name(layer)
             mean = torch.cat([clean[name], corrupt[name]]).mean(0, keepdim=True)
             runs = [
                 (inputs.corrupt, clean[name]),
                 *((inputs.clean, source) for source in (0 * mean, mean, corrupt[name])),
             ]
-            return [self._score(tokens, [(name, partial(_write, head, source))]) for tokens, source in runs]
+            return [
+                self._score(tokens, [(name, partial(_write, head, source))])
+                for tokens, source in runs[: 1 + ablations]
+            ]
 
-        return self._each(self._heads(), lambda some: [four(*site) for site in some])
+        return self._each(self._heads(), lambda some: [scores(*site) for site in some])
 
     def compose(self) -> np.ndarray:
         clean = self._cache(self.inputs.clean, "hook_z")
@@ -142,7 +139,9 @@ class Tool:
         clean, seen = self._cache(self.inputs.clean, "hook_z"), {}
         self.clean = clean
         with torch.enable_grad():
-            hooks = [(name, lambda value, hook, name=name: seen.update({name: value})) for name in names]
+            hooks = [
+                (name, lambda value, hook, name=name: seen.setdefault(name, value.clone())) for name in names
+            ]
             score = self._metric(self.model.run_with_hooks(self.inputs.corrupt, fwd_hooks=hooks))
             gradients = torch.autograd.grad(score, [seen[name] for name in names])
         gains = [
@@ -196,7 +195,7 @@ class Tool:
 
     def direct(self) -> np.ndarray:
         if not self.compatible:  # Once, in the warm-up.
-            self.model.enable_compatibility_mode(disable_warnings=True)
+            self.model.enable_compatibility_mode(disable_warnings=True, fold_value_biases=False)
             self.compatible = True
         inputs = self.inputs
         found = analysis.direct_logit_attribution(

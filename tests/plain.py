@@ -104,7 +104,7 @@ class Plain:
         return sum(logits[start + at].log_softmax(-1)[token].item() for at, token in enumerate(tokens))
 
     def score(self, pair, base, sites=(), source=None, hold=False):
-        """log P(answer) - log P(foil), with sites taken from a prompt, or from a function of (key, tensor)."""
+        """log P(answer) - log P(foil), with sites from a prompt or a function of (key, tensor)."""
 
         def edit_for(following):
             values = None if callable(source) or not sites else self.run(pair[source], following)[1]

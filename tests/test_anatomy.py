@@ -306,6 +306,23 @@ def test_direct_attribution_of_one_head_by_hand():
     )
 
 
+def test_the_copying_score_by_hand():
+    plain, prompt = Plain("llama"), list(range(20, 40))
+    model, values = plain.module, []
+    attention = model.model.layers[1].self_attn
+    with attention.v_proj.register_forward_hook(lambda module, args, output: values.append(output[0, 1:])):
+        plain.run(prompt)
+    expected = []
+    for head in range(4):
+        written = (
+            values[0].unflatten(-1, (2, 12))[:, head // 2] @ attention.o_proj.weight[:, 12 * head :][:, :12].T
+        )
+        logits = ((written - written.mean(0)) * model.model.norm.weight) @ model.lm_head.weight[prompt[1:]].T
+        expected.append((logits.argmax(-1) == torch.arange(19)).float().mean().item())
+    assert max(expected) > 0
+    same(open_book("llama").fingerprint(prompt).copying[1], expected)
+
+
 def test_patterns_of_ones_own():
     case = open_case("gpt2")
     data = case.book.fingerprint(

@@ -150,7 +150,10 @@ def test_a_plot_goes_on_the_axes_that_it_is_given(name):
         ("composition", "1.00 together, and 2.00 as a sum of each alone: they are redundant"),
         ("circuit", "The target of 0.9 is reached on held-out pairs"),
         ("wiring", "from L0H0 into the key of L1H1 (1.00)"),
-        ("lens", "'B' is the top token from layer 2 of 2 on. Its probability rises suddenly"),
+        (
+            "lens",
+            "'B' is the top token from layer 2 on (the output is layer 2). Its probability rises suddenly",
+        ),
         ("attribution", "Adding the most: L1"),
         ("fingerprint", "Induction: L1H1."),
         ("scale", "Standard: the scale is 1/√d_k in all 8 heads."),

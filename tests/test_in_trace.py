@@ -195,6 +195,22 @@ def test_later_edits_in_place_leave_what_was_seen(gpt):
     same(record["L1.resid"][0], gpt.plain.run(LONG)[1][1, "resid"][:, 0])
 
 
+def test_gradients_flow_through_a_site_beside_the_observers(gpt):
+    book, model, found = gpt.book, gpt.model, []
+    for observed in (True, False):
+        with model.trace(text(LONG)) as tracer:
+            if observed:
+                heads = book.scale_check(tracer)
+            nudge = torch.zeros(12, requires_grad=True, device=model.device)
+            book["L1H1.q"].output = book["L1H1.q"].output + nudge
+            model.output.logits[0, -1, 4].backward()
+            found.append(nudge.grad.cpu())
+    model.zero_grad()
+    assert found[0].abs().max() > 1e-3
+    same(*found)
+    assert (heads.verdict == "standard").all()
+
+
 def test_nothing_stays_on_the_model(gpt):
     book, model = gpt.book, gpt.model
     before = [set(vars(part)) for part in (model, *model._module.modules())]

@@ -19,6 +19,7 @@ from plain import Plain
 from tokenizers.processors import TemplateProcessing
 
 from nnsight_casebook import Casebook, CasebookError, Task
+from nnsight_casebook.engine.program import Program
 
 PAIR = {
     "clean": "The capital of France is",
@@ -309,6 +310,29 @@ def test_bad_records(records, message):
         Task.from_records(records)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@each_analyzer
+def test_padded_token_ids_are_refused(case, analyzer, side):
+    tokenizer = zoo.tokenizer()
+    ids = tokenizer(["w5 w6 w7", "w8 w9"], padding=True, padding_side=side, return_tensors="pt").input_ids
+    with pytest.raises(CasebookError, match=r"Row 1: \w+ is padded with the id 0"):
+        analyzer(case.book, Task(ids, ids.flip(0), 4))
+
+
+@each_analyzer
+def test_running_out_of_memory_shrinks_the_batch(case, analyzer, monkeypatch):
+    run, task = Program.run, case.task[[0, 1] * 3]
+    expected = analyzer(case.book, task)
+
+    def cramped(self, inputs, *args, **kwargs):
+        if inputs.numel() > 20:
+            raise torch.OutOfMemoryError
+        return run(self, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(Program, "run", cramped)
+    same(analyzer(case.book, task), expected)
+
+
 @pytest.mark.parametrize("holder", [list, tuple, np.array, torch.tensor, pd.Series])
 def test_token_ids_in_any_container(holder):
     task = Task(holder([4, 5]), [holder([4, 6])], holder([7, 8]), np.int64(9))
@@ -389,20 +413,20 @@ def test_the_users_hooks_and_edits_apply_in_every_run_and_survive(analyzer, how,
 
     # The same change, as part of a model that has no shortcut to get wrong.
     built = zoo.build("gpt2")
-    built.transformer.h[0].mlp.register_forward_hook(steer)
+    built.transformer.h[0].mlp.c_fc.register_forward_hook(steer)
     task = as_task(make_pairs(Plain("gpt2", built), ((9, 4, 1, 1), (8, 6, 1, 1))))
     expected = analyzer(open_book("gpt2", device, built, shortcuts=False), task)
 
     model = wrap("gpt2", zoo.build("gpt2").to(device))
     untouched = Casebook(model).logit_lens(task.clean).entropy
     if how == "hook":
-        model.transformer.h[0].mlp.register_forward_hook(steer)
+        model.transformer.h[0].mlp.c_fc.register_forward_hook(steer)
     elif how == "edit":
         with model.edit() as (_, model):
-            model.transformer.h[0].mlp.output[:, 7, :5] += 1
+            model.transformer.h[0].mlp.c_fc.output[:, 7, :5] += 1
     else:
         with model.edit(inplace=True):
-            model.transformer.h[0].mlp.output[:, 7, :5] += 1
+            model.transformer.h[0].mlp.c_fc.output[:, 7, :5] += 1
     book = Casebook(model)
     same(analyzer(book, task), expected)
     assert abs(book.logit_lens(task.clean).entropy - untouched).max() > 1e-3
@@ -486,10 +510,10 @@ def test_a_language_model_that_is_not_yet_dispatched(gpt2):
 @pytest.mark.parametrize("how", ["-c", "stdin"])
 def test_calls_from_a_script_with_no_file(how):
     script = (
-        "from nnsight_casebook import Casebook, toys\n"
-        "book, task = Casebook(toys.induction_model()), toys.induction_task()\n"
-        "print(book.recovery(task).verdict[1, 1].item(), book.fingerprint().label[1, 1].item(),\n"
-        "      book.logit_lens('A B C A').target.item(), book.evaluate(task, lambda: book.ablate('L0H3')).verdict.item())"
+        "from nnsight_casebook import Casebook, toys\nbook, task = Casebook(toys.induction_model()), "
+        "toys.induction_task()\nprint(book.recovery(task).verdict[1, 1].item(), "
+        "book.fingerprint().label[1, 1].item(),\n      book.logit_lens('A B C A').target.item(), "
+        "book.evaluate(task, lambda: book.ablate('L0H3')).verdict.item())"
     )
     arguments = (
         {"args": [sys.executable, "-c", script]}

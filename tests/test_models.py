@@ -246,3 +246,7 @@ def test_no_shortcut_is_lost_without_a_reason(case):
     dropped = case.book.recovery(case.task, "attn").data.attrs["shortcuts_dropped"]
     failed = [name for name, why in dropped.items() if "raised" in why or "disagreed" in why]
     assert failed == (["rows"] if case.name == "bart" else [])  # It adds a bias to the whole vocabulary.
+
+
+def test_the_docs_table_is_this_suites():
+    assert support.PAGE.read_text() == support.page_with_table(), "Run python tests/support.py"

@@ -1,4 +1,4 @@
-"""Real models against stored values from plain float32 forward passes with torch hooks, one prompt at a time."""
+"""Real models against stored values from plain float32 passes with torch hooks, one prompt at a time."""
 
 import json
 from pathlib import Path

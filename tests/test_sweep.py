@@ -330,7 +330,7 @@ def test_the_memory_budget_bounds_batches_whatever_the_number_of_pairs(case, pas
     same(found, case.book.diagnose(case.task[:2], "mlp", "mean").effect)
 
 
-def test_running_out_of_memory_shrinks_the_batch(case, monkeypatch):
+def test_running_out_of_memory_costs_no_shortcut(case, monkeypatch):
     run, expected = Program.run, case.book.recovery(case.task).patched
 
     def cramped(self, *args, **kwargs):

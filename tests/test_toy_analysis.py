@@ -2,7 +2,7 @@
 
 import pytest
 
-from nnsight_casebook import Casebook, CasebookError, toys
+from nnsight_casebook import Casebook, CasebookError, Task, toys
 from nnsight_casebook.sites import parse_site
 
 TASK = toys.induction_task()
@@ -71,6 +71,12 @@ def test_fingerprints(book):
     }
     assert by_role(data.copying)["induction"] == 1
     assert by_role(data.copying)["previous_token"] < 0.2
+
+
+def test_the_circuit_names_a_half_that_has_no_gap(book):
+    lopsided = Task(TASK.clean[:2], [TASK.corrupt[0], TASK.clean[1]], TASK.answer[:2], TASK.foil[:2])
+    with pytest.raises(CasebookError, match="on 1 of the 2 pairs"):
+        book.find_circuit(lopsided)
 
 
 def test_the_answer_appears_with_the_induction_layer(book):

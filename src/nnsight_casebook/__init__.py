@@ -9,15 +9,28 @@ if TYPE_CHECKING:
     from . import tasks, theory, toys
     from .anatomy.parts import Parts
     from .casebook import Casebook
+    from .display.report import Report
     from .display.result import Result, load
     from .task import Task
 
-__all__ = ["Casebook", "CasebookError", "Parts", "Result", "Task", "load", "tasks", "theory", "toys"]
+__all__ = [
+    "Casebook",
+    "CasebookError",
+    "Parts",
+    "Report",
+    "Result",
+    "Task",
+    "load",
+    "tasks",
+    "theory",
+    "toys",
+]
 
 # Loaded on first use, so that reading a stored result doesn't wait for torch, nor a sweep for matplotlib.
 _HOMES = {
     "Casebook": ".casebook",
     "Parts": ".anatomy.parts",
+    "Report": ".display.report",
     "Result": ".display.result",
     "Task": ".task",
     "load": ".display.result",

@@ -41,7 +41,7 @@ class Casebook:
         distributed: Share sweeps among the ``torch.distributed`` ranks.
         remote: Run on NDIF: ``True`` for nnsight's configured host, or a host's URL.
 
-    >>> from nnsight_casebook import toys
+    >>> from nnsight_casebook import Casebook, toys
     >>> book = Casebook(toys.induction_model())
     >>> book.recovery(toys.induction_task()).data["verdict"].sel(layer=1, head=1).item()
     'mediates'
@@ -88,8 +88,8 @@ class Casebook:
             task: The pairs of prompts.
             sites: ``"heads"``, ``"attn"``, ``"mlp"``, ``"resid"``, ``"q"``, ``"k"``, ``"v"``, ``"pattern"``,
                 ``"cross_heads"``, ``"cross"``, or a list of sites.
-            by_position: ``True`` for each position, lined up at the last token; ``"named"`` for those that the
-                task names; or a list of indices and names.
+            by_position: ``True`` for each position, lined up at the last token; ``"named"`` for those that
+                the task names; or a list of indices and names.
             metric: ``"logit_diff"`` (the default with a foil), ``"prob"`` (without), ``"logprob"``, ``"kl"``,
                 or a function from [rows, vocabulary] logits to one score a row.
             batch_size: Rows in one pass, in place of the memory budget.
@@ -99,7 +99,7 @@ class Casebook:
             null: How near 0 a recovery must be to count as none.
             checkpoint: A file that keeps finished work, from which the same call goes on.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> book = Casebook(toys.induction_model())
         >>> result = book.recovery(toys.induction_task(), ["L1H1", "L0H3"])
         >>> result.data["recovery"].values.round(2).tolist()
@@ -124,7 +124,7 @@ class Casebook:
 
         ``matters`` is the share of the gap from which either counts. The rest is as in :meth:`recovery`.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> book = Casebook(toys.induction_model())
         >>> book.diagnose(toys.induction_task(), [toys.HEADS["generic"]]).data["verdict"].values.tolist()
         [['needed'], ['inert'], ['inert']]
@@ -149,7 +149,7 @@ class Casebook:
         The shares are exact for up to 8 sites. Beyond, they come from ``samples`` random orders and their
         reverses, with a standard error. An interaction within ``additive`` of 0 counts as none.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> book = Casebook(toys.induction_model())
         >>> book.compose(toys.induction_task(), ["L0H0", "L1H1"]).data["verdict"].item()
         'redundant'
@@ -170,11 +170,11 @@ class Casebook:
         metric: MetricLike = None,
         batch_size: int | None = None,
     ) -> "Result":
-        """Greedily choose heads whose joint patch recovers ``target``, on one half of the pairs; report on the other.
+        """Choose heads whose joint patch recovers ``target`` on half the pairs, and report on the rest.
 
         After the best head, it chooses among the next ``candidates`` best, up to ``most`` heads in all.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> circuit = Casebook(toys.induction_model()).find_circuit(toys.induction_task())
         >>> circuit.data.sizes["size"], circuit.data["reached"].item()
         (1, True)
@@ -199,7 +199,7 @@ class Casebook:
 
         A direct path may pass through MLPs, but through no other head.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> book = Casebook(toys.induction_model())
         >>> book.paths(toys.induction_task(), to="L1H1.k").data["recovery"].values.round(2).tolist()
         [[1.0, 0.0, 0.0, 0.0]]
@@ -217,9 +217,9 @@ class Casebook:
         mediates: float = 0.5,
         null: float = 0.05,
     ) -> "Result":
-        """Every direct path among some heads, or those of a circuit, and into the logits. It plots as a graph.
+        """Every direct path among some heads, or a circuit's, and into the logits. It plots as a graph.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> graph = Casebook(toys.induction_model()).wiring(toys.induction_task(), ["L0H0", "L1H1"])
         >>> graph.data["label"].values.tolist()
         ['previous_token', 'induction']
@@ -244,7 +244,7 @@ class Casebook:
         It takes no argument, or the model. An answer of several tokens follows the prompt in these traces:
         ``book["L6.resid@-1"]`` is still the prompt's last token, but a bare ``[:, -1]`` is not.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> book, task = Casebook(toys.induction_model()), toys.induction_task()
         >>> clean = book.record(task.clean)
         >>> round(book.evaluate(task, lambda: book.patch("L1H1", clean)).data["recovery"].item(), 2)
@@ -280,12 +280,12 @@ class Casebook:
             sudden: The share of the whole rise from which one step makes a trajectory sudden.
             dip: The fall, as a share of the peak, from which it is not monotonic.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> lens = Casebook(toys.induction_model()).logit_lens("A B C D A", target="B")
         >>> lens.data["settles"].item()
         2.0
         """
-        request = _analyzer("lens.Request")(
+        request = _analyzer("lens_table.Request")(
             target, foil, positions, top, translators, {"sudden": sudden, "dip": dip}
         )
         return self._observe("lens.logit_lens", "lens.watch_lens", prompts, request)
@@ -295,7 +295,7 @@ class Casebook:
 
         With the embedding and the biases, the parts sum to the whole.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> data = Casebook(toys.induction_model()).logit_attribution("A B C D A", "B", "C").data
         >>> int(data["heads"].sel(prompt=0, layer=1).argmax("head"))
         1
@@ -321,7 +321,7 @@ class Casebook:
             copying: Whether to measure how often a head's output raises the token that it is taken from.
             seed: Of the default prompt.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> Casebook(toys.induction_model()).fingerprint().data["label"].sel(layer=0).values.tolist()
         ['previous_token', 'duplicate_token', 'none', 'none']
         """
@@ -351,7 +351,7 @@ class Casebook:
             tolerance: The relative difference up to which two scales are the same.
             seed: Of the default prompt.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> check = Casebook(toys.induction_model(scaled=False)).scale_check().data.sel(layer=0, head=0)
         >>> check["ratio"].item(), check["verdict"].item(), check["slip"].item()
         (10.0, 'unexplained', 'no scale')
@@ -368,7 +368,7 @@ class Casebook:
         every rank gets the results, and rank 0 writes the file.
 
         >>> import tempfile
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     report = Casebook(toys.induction_model()).report(toys.induction_task(), f"{folder}/toy.html")
         >>> print(str(report).splitlines()[0])
@@ -380,7 +380,7 @@ class Casebook:
         """A site, whose ``output`` can be read and written inside a trace.
 
         >>> import torch
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> model = toys.induction_model()
         >>> book = Casebook(model)
         >>> with model.trace(torch.tensor([[0, 1, 0]])):
@@ -395,7 +395,7 @@ class Casebook:
 
         By default it keeps every site but the attention patterns.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> record = Casebook(toys.induction_model()).record(["A B A", "C D"])
         >>> [len(positions) for positions in record["L1H1"]]
         [3, 2]
@@ -405,7 +405,7 @@ class Casebook:
     def patch(self, sites: Sites, source: Any) -> None:
         """Inside a trace: overwrite sites with their values in a record, or on other prompts.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> model = toys.induction_model()
         >>> book = Casebook(model)
         >>> with model.trace(model.tokenizer("A B C A", return_tensors="pt").input_ids) as tracer:
@@ -419,7 +419,7 @@ class Casebook:
     def ablate(self, sites: Sites, to: str = "zero", source: Any = None) -> None:
         """Inside a trace: overwrite sites with zeros, or with their ``"mean"`` over a record or prompts.
 
-        >>> from nnsight_casebook import toys
+        >>> from nnsight_casebook import Casebook, toys
         >>> model = toys.induction_model()
         >>> book = Casebook(model)
         >>> with model.trace(model.tokenizer("A B C A", return_tensors="pt").input_ids) as tracer:
@@ -465,5 +465,5 @@ def _saved(value: Any) -> Any:
 
 
 def _site_names(sites: Any) -> Any:
-    data = getattr(sites, "data", None)
+    data: Any = getattr(sites, "data", None)
     return data["site"].values.tolist() if "site" in getattr(data, "coords", ()) else sites

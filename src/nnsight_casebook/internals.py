@@ -74,8 +74,8 @@ def is_sharded(model: Any) -> bool:
 def onednn_linear(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gelu: bool = False
 ) -> torch.Tensor:
-    after = ("gelu", [], "tanh") if gelu else ("none", [], "")
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, *after)
+    activation, form = ("gelu", "tanh") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, activation, [], form)
 
 
 def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:

@@ -26,6 +26,7 @@ class Task:
             Each is a token index or a piece of the clean prompt, for each pair or for all. A piece of
             text stands for the last token of its last occurrence.
 
+    >>> from nnsight_casebook import Task
     >>> task = Task(clean="The capital of France is", corrupt="The capital of Italy is",
     ...             answer=" Paris", foil=" Rome", positions={"country": "France"})
     >>> len(task), task.answer
@@ -63,6 +64,7 @@ class Task:
     ) -> "Task":
         """A task from dicts, a DataFrame or a dataset. The arguments name its columns.
 
+        >>> from nnsight_casebook import Task
         >>> Task.from_records([{"clean": "A B A", "corrupt": "A C A", "answer": "B", "foil": "C"}]).foil
         ('C',)
         """

@@ -108,7 +108,7 @@ class _Block(nn.Module):
         return stream + self.mlp(stream)
 
 
-class _InductionTransformer(nn.Module):
+class InductionToy(nn.Module):
     def __init__(self, scaled: bool) -> None:
         super().__init__()
         self.token_embedding = nn.Embedding(_VOCAB, _D_MODEL)
@@ -125,7 +125,7 @@ class _InductionTransformer(nn.Module):
 
 
 @torch.no_grad()
-def _set_weights(model: _InductionTransformer) -> None:
+def _set_weights(model: InductionToy) -> None:
     """Write the circuit into the model. Every matrix is indexed [to, from]."""
     weights = dict(model.named_parameters())
     for weight in weights.values():
@@ -235,7 +235,7 @@ def induction_model(scaled: bool = True) -> NNsight:
     """
     # On the meta device the layers draw no initial weights, which leaves the caller's random state alone.
     with torch.device("meta"):
-        module = _InductionTransformer(scaled)
+        module = InductionToy(scaled)
     _set_weights(module.to_empty(device="cpu"))
     model = NNsight(module.eval())
     model.tokenizer = _letter_tokenizer()

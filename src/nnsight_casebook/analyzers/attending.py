@@ -10,7 +10,7 @@ import torch
 import xarray as xr
 
 from ..driver import remote
-from ..driver.prompts import Tokens, batches, spell_prompts, unpadded
+from ..driver.prompts import Tokens, in_batches, spell_prompts, unpadded
 from ..driver.subject import Subject
 from ..driver.watching import Watch
 from ..engine.attention import Seen, tap_attention
@@ -36,14 +36,14 @@ class HeadSums:
 
     def add(self, step: int, layer: int, first: int, reading: Reading) -> None:
         for name, values in reading.items():
-            if name == "pattern" and not values.numel():
-                continue
-            sums = self.steps[step].setdefault(
-                name,
-                np.full((*self.shape, *values.shape[1:]), np.nan, np.float32 if name == "pattern" else float),
-            )
-            here = sums[layer, first : first + len(values)]
-            here[...] = np.nan_to_num(here) + values.numpy()
+            is_pattern = name == "pattern"
+            if name not in self.steps[step]:
+                shape = (*self.shape, *values.shape[1:])
+                self.steps[step][name] = np.full(shape, np.nan, np.float32 if is_pattern else float)
+            here = self.steps[step][name][layer, first : first + len(values)]
+            # A pattern is no sum: only the first prompt's is kept.
+            if not is_pattern or (here.shape == values.shape and np.isnan(here).all()):
+                here[...] = np.nan_to_num(here) + values.numpy()
 
     def get(self, name: str, *trailing: int) -> np.ndarray:
         """[step, layer, head, ...]"""
@@ -105,7 +105,8 @@ def from_prompts(
         return 1 if rig.customized else rows_that_fit(rig, length, length, 0, held_layers=2)
 
     early = remote.early_factors(rig, scales) if subject.remote else None
-    for _, batch in batches(inputs, most):
+
+    def work(rows: list[int], batch: torch.Tensor) -> None:
         length, decoder = speller.length(batch[0]), None
         if anatomy.feed.decoder_start is not None:  # The decoder is taught to repeat the prompt.
             decoder = torch.nn.functional.pad(batch[:, :-1], (1, 0), value=anatomy.feed.decoder_start)
@@ -115,6 +116,8 @@ def from_prompts(
         }
         for reading in subject.call(observe, rig, batch, decoder, reducers, scales, early):
             sums.add(0, *reading)
+
+    in_batches(inputs, most, work)
     return sums
 
 

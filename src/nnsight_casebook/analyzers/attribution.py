@@ -6,10 +6,10 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ..driver.prompts import batches, spell_prompts
+from ..driver.prompts import in_batches, spell_prompts
 from ..driver.subject import Subject
 from ..engine.direct import components, linearize
-from ..engine.program import rows_that_fit
+from ..engine.program import Program, rows_that_fit
 from .targets import Targets, is_text, of_task
 
 
@@ -34,11 +34,13 @@ def logit_attribution(subject: Subject, prompts: Any, target: Any, foil: Any) ->
             else rows_that_fit(rig, length, length, held_layers=len(anatomy.layers) // 2 + 1)
         )
 
-    for rows, batch in batches(inputs, most):
-        found = linearize(rig, batch, reads[rows], ids[rows], signs)
+    def work(rows: list[int], batch: torch.Tensor) -> None:
+        found = linearize(Program(rig, len(rows)), batch, reads[rows], ids[rows], signs)
         logits[rows], ids[rows] = found.logits.numpy(), found.tokens
         for key in keys:
             parts[key][rows] = (found.values[key].float() * found.directions[key]).sum((1, 3)).cpu().numpy()
+
+    in_batches(inputs, most, work)
     targets.check_spaces(logits)
 
     layers = sorted({layer for layer, _ in keys})

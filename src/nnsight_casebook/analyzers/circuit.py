@@ -6,9 +6,10 @@ import numpy as np
 import xarray as xr
 
 from ..driver.checkpoint import digest
-from ..driver.experiment import Experiment, require_gap, spell
+from ..driver.experiment import Experiment
 from ..driver.pairs import Pairs
 from ..driver.settings import Settings
+from ..driver.soundness import require_gap, spell
 from ..driver.subject import Subject, require_count
 from ..errors import CasebookError
 from ..sites import Site
@@ -30,16 +31,17 @@ def find_circuit(
     heads = subject.anatomy.sites("heads")
     chosen_on, held_out = _split(spell(subject, task), seed)
     choosing = Experiment(subject, Pairs(task[chosen_on], subject.speller), settings, heads)
-    require_gap(choosing)
+    _require_gap(choosing, chosen_on, len(task))
     circuit, curve = _grow(choosing, heads, target, most, candidates)
 
     testing = Experiment(subject, Pairs(task[held_out], subject.speller), settings, circuit)
-    require_gap(testing)
+    _require_gap(testing, held_out, len(task))
     patched = testing.scores([patch(*circuit[: size + 1]) for size in range(len(circuit))]).values
     value, low, high = recovered(testing, patched)
     attrs = {
         "analysis": "circuit",
         "thresholds": {"target": target},
+        "not_measured": subject.anatomy.absent("heads"),
         "chosen_on": chosen_on.tolist(),
         **testing.provenance(),
     }
@@ -61,6 +63,16 @@ def find_circuit(
         },
         attrs,
     )
+
+
+def _require_gap(half: Experiment, rows: np.ndarray, total: int) -> None:
+    try:
+        require_gap(half)
+    except CasebookError as error:
+        raise CasebookError(
+            f"{error} That is on {len(rows)} of the {total} pairs, since a circuit is chosen on one half and "
+            "reported on the other. If the whole task has a gap, give more pairs."
+        ) from None
 
 
 def _split(pairs: Pairs, seed: int) -> tuple[np.ndarray, np.ndarray]:

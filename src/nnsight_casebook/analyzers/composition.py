@@ -8,8 +8,9 @@ import xarray as xr
 
 from .. import theory
 from ..driver import limits
-from ..driver.experiment import Experiment, require_gap, spell
+from ..driver.experiment import Experiment
 from ..driver.settings import Settings
+from ..driver.soundness import require_gap, spell
 from ..driver.subject import Subject, require_count
 from ..errors import CasebookError
 from ..task import Task
@@ -31,7 +32,7 @@ def compose(
         raise CasebookError("compose needs at least two sites. For one, use book.recovery(task, [site]).")
     exact = count <= EXACT_SITES or 2**count <= 2 * samples * count
     limits.check_size(2**count if exact else 2 * samples * count, len(pairs))
-    # A coalition is a bit mask. Each sampled order is paired with its reverse, which cancels most of the error.
+    # A coalition is a bit mask. Each order is paired with its reverse, which cancels most of the error.
     drawn = np.random.default_rng(seed).permuted(
         np.tile(np.arange(count), (0 if exact else samples, 1)), axis=1
     )
@@ -84,6 +85,7 @@ def compose(
         {
             "analysis": "composition",
             "shapley": shapley,
+            "not_measured": {},
             "thresholds": {"additive": additive},
             **experiment.provenance(),
         },

@@ -8,8 +8,9 @@ import xarray as xr
 
 from .. import theory
 from ..driver import limits
-from ..driver.experiment import Experiment, Scores, require_gap, spell
+from ..driver.experiment import Experiment, Scores
 from ..driver.settings import Settings
+from ..driver.soundness import require_gap, spell
 from ..driver.subject import Subject
 from ..engine.trials import Variant
 from ..errors import unknown
@@ -30,7 +31,7 @@ def diagnose(
     matters: float,
 ) -> xr.Dataset:
     ablations = [ablations] if isinstance(ablations, str) else list(dict.fromkeys(ablations))
-    for name in ablations or [None]:
+    for name in ablations or [""]:
         if name not in _SOURCES:
             raise unknown("ablation", name, _SOURCES)
     theory.ablation_verdict(0.0, 0.0, matters=matters)  # A bad threshold is refused before the work.
@@ -72,6 +73,7 @@ def diagnose(
             for end, part in zip(("", "_low", "_high"), estimate, strict=True)
         }
     variables["verdict"] = grid.spread(verdict, "ablation", fill="not measured")
+    variables["noise"] = grid.spread(relative_noise(experiment, patched))
     variables["patched"] = grid.spread(patched.values, "prompt")
     variables["ablated"] = grid.spread(experiment.clean - lost, "ablation", "prompt")
     data = swept(

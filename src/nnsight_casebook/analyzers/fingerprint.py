@@ -1,7 +1,6 @@
 """Case G: which kind of head is this?"""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -24,7 +23,7 @@ _KEPT_WEIGHTS = 1 << 21
 
 
 class _Targets:
-    """Makes each batch's reducer, and counts the queries that have a target."""
+    """Makes each batch's reducer, from the places that each kind of head would attend to."""
 
     def __init__(
         self, subject: Subject, patterns: Mapping[str, Any] | None, threshold: float, copying: bool
@@ -35,12 +34,8 @@ class _Targets:
             raise CasebookError(
                 f"Give your patterns names of their own: 'none' and {self.kinds[:5]} are taken."
             )
-        theory.head_label(
-            [0.0], [0.0], ["any"], threshold=threshold
-        )  # A bad threshold is refused before the work.
-        self.counts: dict[tuple[int, int], np.ndarray] = defaultdict(lambda: np.zeros((2, len(self.kinds))))
-        self.heads = sum(core.heads for *_, core in subject.anatomy.cores())
-        self.shown: dict[int, int] = {}
+        theory.head_label([0.0], [0.0], ["any"], threshold=threshold)  # Refuse it before the work.
+        self.shown = math.isqrt(_KEPT_WEIGHTS // sum(core.heads for *_, core in subject.anatomy.cores()))
         self.reasons: dict[str, str] = {}
         if not copying:
             self.reasons["copying"] = "it was not asked for"
@@ -53,30 +48,21 @@ class _Targets:
         anatomy, (rows, length) = self.subject.anatomy, tokens.real.shape
         looks_back = stack == 1 or anatomy.causal or anatomy.feed.kind == "causal"
         targets = torch.zeros(len(self.kinds), rows, queries, length, dtype=torch.bool)
+        counts = np.zeros((2, len(self.kinds)))
         for row, real in enumerate(tokens.real):
             at = real.nonzero()[:, 0]
             asking = (at >= length - queries).numpy()
-            found = self._of(np.arange(len(at)) if tokens.ids is None else tokens.ids[row, at].numpy())[
-                :, asking
-            ]
+            ids = np.arange(len(at)) if tokens.ids is None else tokens.ids[row, at].numpy()
+            found = self._of(ids)[:, asking]
             targets[:, row, at[asking, None] - (length - queries), at] = torch.from_numpy(found)
-            visible = (np.tri(len(at)) if looks_back else np.ones((len(at), len(at))))[asking].astype(bool)
+            visible = np.tri(len(at), k=0 if looks_back else len(at), dtype=bool)[asking]
             chance = (found & visible).sum(-1) / visible.sum(-1)
-            self.counts[step, stack] += np.stack([found.any(-1).sum(-1), chance.sum(-1)])
-        # Only the first prompt's patterns are kept for plotting, and only as much as stays small.
-        shown = tokens.real[0].nonzero()[
-            : 0 if stack in self.shown else self.shown.get(0, math.isqrt(_KEPT_WEIGHTS // self.heads)), 0
-        ]
-        if stack and len(shown) != self.shown[0]:
-            shown = shown[:0]
-        self.shown.setdefault(stack, len(shown))
-        reducers: list[Reducer] = [partial(pattern_sums, targets, shown)]
-        if (
-            not step
-            and stack == anatomy.layers[-1].stack
-            and tokens.ids is not None
-            and "copying" not in self.reasons
-        ):
+            counts += np.stack([found.any(-1).sum(-1), chance.sum(-1)])
+        # One prompt's patterns are kept for plotting, and only as much of them as stays small.
+        shown = tokens.real[0].nonzero()[: 0 if step else self.shown, 0]
+        reducers: list[Reducer] = [partial(pattern_sums, targets, torch.from_numpy(counts), shown)]
+        writes_logits = stack == anatomy.layers[-1].stack
+        if writes_logits and not step and tokens.ids is not None and "copying" not in self.reasons:
             reducers += self._copying(tokens.ids, tokens.real)
         return partial(combined, reducers)
 
@@ -86,8 +72,8 @@ class _Targets:
             own = np.asarray(pattern(ids) if callable(pattern) else pattern)
             if own.shape != (len(ids), len(ids)) or not np.isin(own, (0, 1)).all():
                 raise CasebookError(
-                    f"The pattern {name!r} must be a {len(ids)} × {len(ids)} matrix of 0 and 1, queries down and keys "
-                    "across, or a function that makes one from the token ids."
+                    f"The pattern {name!r} must be a {len(ids)} × {len(ids)} matrix of 0 and 1, queries "
+                    "down and keys across, or a function that makes one from the token ids."
                 )
             found.append(own.astype(bool))
         return np.stack(found)
@@ -112,11 +98,10 @@ class _Targets:
 
     def dataset(self, sums: HeadSums) -> xr.Dataset:
         attention = np.moveaxis(sums.get("attention", len(self.kinds)), -1, 0)
-        stacks = [layer.stack for layer in self.subject.anatomy.layers]
-        counts = np.array(
-            [[self.counts[step, stack] for stack in stacks] for step in range(attention.shape[1])]
+        # The counts are the same for every head of a layer.
+        rows, chance = np.nan_to_num(sums.get("counts", 2, len(self.kinds))[:, :, :1]).transpose(
+            3, 4, 0, 1, 2
         )
-        rows, chance = counts.transpose(2, 3, 0, 1)[..., None]
         score, chance = mean(attention, rows), mean(chance, rows)
         label = theory.head_label(score, chance, self.kinds, threshold=self.threshold, rows=rows)
         variables = {
@@ -128,7 +113,7 @@ class _Targets:
         coords: dict[str, Any] = {"kind": self.kinds}
         if "pattern" in sums.steps[0]:
             variables["pattern"] = (("layer", "head", "query", "key"), sums.steps[0]["pattern"])
-            coords["token"] = ("query", sums.tokens[0][: self.shown[0]])
+            coords["token"] = ("query", sums.tokens[0][: self.shown])
         reasons = {
             kind: "no query has such a target in these prompts"
             for kind, n in zip(self.kinds, rows, strict=True)

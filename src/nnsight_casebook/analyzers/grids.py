@@ -77,8 +77,9 @@ def listed_sites(anatomy: Anatomy, pairs: Pairs, names: Any) -> list[Site]:
             lacking = np.flatnonzero(pairs.place(site.position, anatomy.layers[site.layer].stack) < 0)
             if len(lacking):
                 raise CasebookError(
-                    f"Site {site}: row {lacking[0]} has {pairs.lengths[lacking[0]]} positions, and that one is not among "
-                    "this layer's. Count from 0, or back from -1; or sweep with by_position=True."
+                    f"Site {site}: row {lacking[0]} has {pairs.lengths[lacking[0]]} positions, and that one "
+                    "is not among this layer's. Count from 0, or back from -1; or sweep with "
+                    "by_position=True."
                 )
     return sites
 
@@ -91,7 +92,7 @@ def _positions(pairs: Pairs, by_position: Any) -> list[Position]:
             raise CasebookError(
                 "This task names no positions. Give Task(..., positions={...}), or use by_position=True."
             )
-        return sorted(pairs.named, key=lambda name: pairs.named[name].mean())
+        return sorted(pairs.named, key=lambda name: pairs.index(name).mean())
     given = (
         by_position
         if isinstance(by_position, Iterable) and not isinstance(by_position, str)

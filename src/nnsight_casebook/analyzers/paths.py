@@ -7,8 +7,9 @@ import xarray as xr
 
 from .. import theory
 from ..anatomy.parts import Anatomy
-from ..driver.experiment import Experiment, require_gap, spell
+from ..driver.experiment import Experiment
 from ..driver.settings import Settings
+from ..driver.soundness import require_gap, spell
 from ..driver.subject import Subject
 from ..errors import CasebookError
 from ..sites import Site
@@ -78,7 +79,7 @@ def wiring(
             "layer": ("site", [head.layer for head in heads]),
             "prompt": np.arange(len(pairs)),
         },
-        {"analysis": "wiring", "thresholds": thresholds, **experiment.provenance()},
+        {"analysis": "wiring", "not_measured": {}, "thresholds": thresholds, **experiment.provenance()},
     )
 
 

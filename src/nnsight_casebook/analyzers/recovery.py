@@ -8,9 +8,10 @@ import numpy as np
 import xarray as xr
 
 from .. import theory
-from ..driver.experiment import Experiment, Scores, require_gap, spell
+from ..driver.experiment import Experiment, Scores
 from ..driver.metrics import required_arguments
 from ..driver.settings import Settings
+from ..driver.soundness import require_gap, spell
 from ..driver.subject import Subject, require_count
 from ..engine.trials import Variant
 from ..errors import CasebookError, unknown
@@ -62,10 +63,9 @@ def swept(experiment: Experiment, grid: Grid, variables: dict[str, Any], **attrs
 
 def judged(experiment: Experiment, scores: Scores, thresholds: dict[str, float]) -> dict[str, np.ndarray]:
     value, low, high = recovered(experiment, scores.values)
-    verdict = theory.recovery_verdict(
-        (value, low, high), noise=relative_noise(experiment, scores), **thresholds
-    )
-    return {"recovery": value, "low": low, "high": high, "verdict": np.asarray(verdict)}
+    noise = relative_noise(experiment, scores)
+    verdict = theory.recovery_verdict((value, low, high), noise=noise, **thresholds)
+    return {"recovery": value, "low": low, "high": high, "noise": noise, "verdict": np.asarray(verdict)}
 
 
 def recovery_dataset(
@@ -131,7 +131,7 @@ def _screened(
     data["exact"] = grid.spread(np.isin(np.arange(len(variants)), leaders), fill=False)
     data["estimate"] = grid.spread(estimate)
     data["verdict"] = data["verdict"].where(data["exact"] | data["recovery"].isnull(), "estimate").astype(str)
-    for name in ("low", "high", "patched"):
+    for name in ("low", "high", "noise", "patched"):
         data[name] = data[name].where(data["exact"])
     return data
 
@@ -146,7 +146,8 @@ def evaluate(
     subject.refuse_remote("book.evaluate")
     if not callable(intervention) or required_arguments(intervention) > 1:
         raise CasebookError(
-            "The intervention must be a function of no arguments, or of the model, that writes as a trace's block does."
+            "The intervention must be a function of no arguments, or of the model, that writes as a "
+            "trace's block does."
         )
     theory.recovery_verdict(0.0, **thresholds)
     action = partial(intervention, subject.model) if required_arguments(intervention) else intervention

@@ -14,8 +14,9 @@ from .. import theory
 from ..display import cases
 from ..display.report import Report, add, add_finding, write
 from ..display.result import Result
-from ..driver.experiment import Experiment, require_gap, spell
+from ..driver.experiment import Experiment
 from ..driver.settings import Settings
+from ..driver.soundness import require_gap, spell
 from ..driver.subject import Subject
 from ..errors import CasebookError
 from ..files import PathLike
@@ -112,11 +113,9 @@ def _recoveries(diagnosis: xr.Dataset) -> xr.Dataset:
     """What ``book.recovery`` would give, from the same patches within a diagnosis."""
     data = diagnosis.drop_dims("ablation")
     about = {name: value for name, value in data.attrs.items() if name != "ablation"}
-    changed = (data["patched"] != data["corrupt"]).any("prompt").values
-    noise = 2 * about["rounding_noise"] * changed / np.sqrt(data.sizes["prompt"])
     verdict = theory.recovery_verdict(
         tuple(data[name].values for name in ("recovery", "low", "high")),
-        noise=noise / (about["mean_clean"] - about["mean_corrupt"]),
+        noise=data["noise"].values,
         **_THRESHOLDS,
     )
     data.attrs = {**about, "analysis": "recovery", "method": "exact", "thresholds": _THRESHOLDS}

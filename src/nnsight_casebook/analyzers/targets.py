@@ -39,8 +39,9 @@ class Targets:
                 if len(spelt.tokens) > 1:
                     hint = ", put a space in front," if spelt.spaced and len(spelt.spaced) == 1 else ""
                     raise CasebookError(
-                        f"{where} is {len(spelt.tokens)} tokens, {speller.output_labels(spelt.tokens)}, and one position "
-                        f"predicts one. Choose a single token{hint} or follow the first by its id, {spelt.tokens[0]}."
+                        f"{where} is {len(spelt.tokens)} tokens, {speller.output_labels(spelt.tokens)}, and "
+                        f"one position predicts one. Choose a single token{hint} or follow the first by its "
+                        f"id, {spelt.tokens[0]}."
                     )
                 self.ids[row, column] = spelt.tokens[0]
                 self.ids[row, column + 2] = (spelt.spaced or spelt.tokens)[0]

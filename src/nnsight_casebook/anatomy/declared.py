@@ -13,7 +13,7 @@ from .parts import Anatomy
 def is_as_declared(
     module: torch.nn.Module, anatomy: Anatomy, scales: np.ndarray, tolerance: float
 ) -> np.ndarray:
-    """For [..., layer, head] measured scales: whether stock transformers code, built anew from the config, applies them."""
+    """Whether stock transformers code, built anew from the config, has these [..., layer, head] scales."""
     declared, inner = np.zeros(scales.shape, dtype=bool), library_model(module)
     if (
         inner is None

@@ -26,6 +26,7 @@ class Parts:
         heads: How many heads lie side by side in the projection's input.
         mlp: The MLP, as a path within a block.
 
+    >>> from nnsight_casebook import Parts
     >>> Parts(blocks="blocks.*", mlp="mlp").mlp
     'mlp'
     """

@@ -34,8 +34,9 @@ def probe(model: Any, tokenizer: Any, example: Any, parts: Parts, weightless: bo
         )
     if not rows.is_floating_point() and _length(stacks[0][0], len(rows)) != rows.shape[1]:
         raise CasebookError(
-            f"The model turns {rows.shape[1]} tokens into {_length(stacks[0][0], len(rows))} positions, so a "
-            "position is not a token. Wrap the part that takes the embedded sequence, and give it as example=."
+            f"The model turns {rows.shape[1]} tokens into {_length(stacks[0][0], len(rows))} positions, so "
+            "a position is not a token. Wrap the part that takes the embedded sequence, and give it as "
+            "example=."
         )
     locator = Locator(flow, internals.envoy_paths(model))
     layers = tuple(
@@ -101,8 +102,9 @@ def _record(
             return flow, flow.record(module, (fed, decoder), lambda: module(*args, **kwargs))
         except Exception as error:
             raise CasebookError(
-                f"The model failed on a batch of shape {tuple(rows.shape)} ({type(error).__name__}: {error}). "
-                "It must run on one tensor, with the batch first. Give an input that it takes as example=."
+                f"The model failed on a batch of shape {tuple(rows.shape)} ({type(error).__name__}: "
+                f"{error}). It must run on one tensor, with the batch first. Give an input that it takes as "
+                "example=."
             ) from error
 
 

@@ -34,7 +34,7 @@ class Locator:
         rows, shape = self.flow.rows, slot.tensor.shape
         rows_first = stream[0] == rows
         length = stream[1] if rows_first else stream[0]
-        layouts = {(rows, length): "rows", (length, rows): "positions"}
+        layouts: dict[tuple[int, ...], str] = {(rows, length): "rows", (length, rows): "positions"}
         layout = "flat" if rows_first and shape[:-1] == (rows * length,) else layouts.get(shape[:-1])
         if layout is None or shape[-1] % heads or self.runs[call.module] != 1:
             return None

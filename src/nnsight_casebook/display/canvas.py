@@ -4,17 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, to_rgb
-from matplotlib.ticker import MaxNLocator
 
-from ..theory.plots import BLUE, GREY, ORANGE, SKY, VERMILION
+from ..theory.plots import BLUE, GREY, ORANGE, SKY, VERMILION, drawable, whole_number_ticks
 
-__all__ = ["BLUE", "GREY", "ORANGE", "SKY", "VERMILION"]
+__all__ = ["BLUE", "GREY", "ORANGE", "SKY", "VERMILION", "drawable"]
 
 # The rest of the Okabe-Ito palette.
 GREEN, PINK, YELLOW = "#009E73", "#CC79A7", "#F0E442"
@@ -40,21 +37,6 @@ def settle(ax: Axes) -> None:
     ax.figure.figure.draw_without_rendering()
 
 
-def drawable(text: Any, longest: int = 14) -> str:
-    """Text that matplotlib draws as it stands: no formulas, and escapes for what the fonts lack."""
-    fonts = [
-        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
-        for family in mpl.rcParams["font.family"]
-    ]
-    text = "".join(
-        one
-        if one.isprintable() and any(font.get_char_index(ord(one)) for font in fonts)
-        else ascii(one)[1:-1]
-        for one in str(text).strip(" ") or "␣" * len(str(text))
-    )
-    return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
-
-
 def title(ax: Axes, text: str, detail: str = "") -> None:
     lines = [drawable(line, 64) for line in (text, detail) if line]
     ax.set_title("\n".join(lines), loc="center", fontsize="medium")
@@ -65,7 +47,7 @@ def legend(ax: Axes, **options: Any) -> None:
 
 
 def whole_numbers(ax: Axes) -> None:
-    ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    ax.xaxis.set_major_locator(whole_number_ticks())
 
 
 def name_ticks(ax: Axes, axis: str, labels: Sequence[Any]) -> None:

@@ -20,7 +20,7 @@ class Finding:
     notes: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        table = [] if self.table is None or self.table.empty else [self.table.to_string(index=False)]
+        table = [] if self.table is None or self.table.empty else [_spaced(self.table)]
         parts = [f"{self.title}\n{wrapped(self.sentences)}", *table, wrapped(self.notes)]
         return "\n\n".join(filter(None, parts))
 
@@ -46,3 +46,9 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+
+
+def _spaced(table: pd.DataFrame) -> str:
+    """With two spaces between columns, since cells hold spaces of their own."""
+    widths = [len(table[[name]].to_string(index=False).partition("\n")[0]) + 1 for name in table]
+    return table.to_string(index=False, col_space=widths)

@@ -44,7 +44,7 @@ class Report:
     """
 
     path: Path  #: The HTML file.
-    #: By name: "recovery", "positions", "diagnosis", "packing", "geometry", "lens", "attribution",
+    #: Keyed "recovery", "positions", "diagnosis", "packing", "geometry", "lens", "attribution",
     #: "fingerprint", "composition", "circuit", "wiring" and "scale".
     results: dict[str, Any] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  #: Why each part that is missing doesn't apply.

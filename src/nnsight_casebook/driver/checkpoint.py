@@ -27,7 +27,7 @@ def digest(items: Iterable[Any]) -> str:
 
 
 def weights_digest(module: torch.nn.Module) -> str:
-    """From exact integer sums of the weights' bits, which are quick on any device and notice any one change."""
+    """From integer sums of the weights' bits, which are quick anywhere and notice any one change."""
     words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return digest(
         (name, weight.shape, weight.is_meta or int(weight.detach().view(words[weight.itemsize]).sum()))

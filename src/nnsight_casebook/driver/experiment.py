@@ -11,9 +11,7 @@ import torch
 from ..engine.jobs import Worker, recording_bytes
 from ..engine.proof import Ledger
 from ..engine.trials import SIDES, Needs, Trials, Variant
-from ..errors import CasebookError
 from ..sites import Site
-from ..task import Task
 from . import limits
 from .checkpoint import Checkpoint, digest, weights_digest
 from .means import Means
@@ -21,7 +19,6 @@ from .metrics import resolve_metric
 from .pairs import Pairs
 from .progress import progress_bar
 from .settings import Settings
-from .spelling import FAR_LIKELIER
 from .subject import Subject
 
 # A job's most work, in tokens × layers × width²: some tens of seconds on a CPU.
@@ -48,7 +45,7 @@ class Experiment:
         means: bool = False,
         opaque: bool = False,
     ) -> None:
-        """``sites`` are all that later variants may touch; ``opaque`` says that the user's own code will run."""
+        """``sites`` are all that variants may touch. ``opaque`` means that the user's code will run."""
         self.subject, self.pairs, self.settings = subject, pairs, settings
         rig, anatomy, sites = subject.rig(settings.batch_size), subject.anatomy, list(sites)
         self.rig = rig = replace(rig, customized=True) if opaque else rig
@@ -248,39 +245,3 @@ class Experiment:
             self.raw[:, self._stable_order()],
             tolerance,
         )
-
-
-def spell(subject: Subject, task: Task) -> Pairs:
-    """The task in the model's tokens, unless an answer looks as if it had lost its space."""
-    pairs = Pairs(task, subject.speller)
-    doubts = [
-        (tuple(pairs.prompts[side][row].tolist()), spelt, f"Row {row}: {name}")
-        for name, side, column in (("answer", "clean", pairs.answers), ("foil", "corrupt", pairs.foils))
-        for row, spelt in enumerate(column)
-        if spelt.spaced
-    ]
-    if doubts:
-        prompts, spelts, _ = zip(*doubts, strict=True)
-        readings = Task(prompts, prompts, [one.spaced for one in spelts], [one.tokens for one in spelts])
-        odds = Experiment(subject, Pairs(readings, subject.speller), Settings()).clean
-        if odds.max() > FAR_LIKELIER:
-            raise subject.speller.ambiguity(*doubts[int(np.argmax(odds > FAR_LIKELIER))][1:])
-    return pairs
-
-
-def require_gap(experiment: Experiment) -> None:
-    if experiment.gap > 0:
-        return
-    pairs = experiment.pairs
-    if all(map(torch.equal, pairs.prompts["clean"], pairs.prompts["corrupt"])):
-        cause = "The clean and corrupt prompts are the same: change what the answer depends on."
-    elif pairs.answers == pairs.foils and experiment.metric.name == "logit_diff":
-        cause = "The answer is the same as the foil: make the foil what the corrupt prompt leads to."
-    elif experiment.gap < 0:
-        cause = "Clean and corrupt may be swapped, or answer and foil; or the model can't do this task."
-    else:
-        cause = "The metric doesn't tell the prompts apart: check the answers, or try metric='logprob'."
-    raise CasebookError(
-        f"The gap is not positive, so there is nothing to recover: the mean {experiment.metric.name} is "
-        f"{experiment.clean.mean():.4g} on the clean prompts and {experiment.corrupt.mean():.4g} on the corrupt ones. {cause}"
-    )

@@ -35,8 +35,8 @@ class _Visit:
             if looping:
                 raise  # That is how nnsight ends a loop over steps.
             raise CasebookError(
-                f"{call} came too late: the model had already run past {site}, or skipped it. Reads and writes go "
-                "in the order in which the model runs: move it above those of later parts."
+                f"{call} came too late: the model had already run past {site}, or skipped it. Reads and "
+                "writes go in the order in which the model runs: move it above those of later parts."
             ) from None
         self.whole = view(self.point, self.value, len(scene.inputs))
         self.rows, self.step = self.run.rows(), self.run.visits(self.point.location)
@@ -61,7 +61,8 @@ class _Visit:
         here = (counted == (lengths[:, None] + position if position < 0 else position)) & (counted >= 0)
         if not here.any(1).all():
             raise CasebookError(
-                f"{self.site}: this pass doesn't compute that position of every prompt ({lengths.tolist()} tokens so far)."
+                f"{self.site}: this pass doesn't compute that position of every prompt ({lengths.tolist()} "
+                "tokens so far)."
             )
         at = here.int().argmax(1)
         return (slice(None), int(at[0]), head) if (at == at[0]).all() else (torch.arange(len(at)), at, head)
@@ -126,7 +127,8 @@ def patch(subject: Subject, sites: Any, source: Any) -> None:
             or (visit.prompt_numbers is None and len(numbers) != source.prompts)
         ):
             raise CasebookError(
-                f"The source has {source.prompts} prompts, and this run has others. Record one for each, or one for all."
+                f"The source has {source.prompts} prompts, and this run has others. Record one for each, or "
+                "one for all."
             )
         chosen = [number % source.prompts for number in numbers]
         visit.change(
@@ -213,8 +215,8 @@ def _fill(
             or (aligned and site.position is None and own != length)
         ):
             raise CasebookError(
-                f"{site} doesn't line up: the source has {len(value)} tokens, and row {row} has {int(totals[row])} so far. "
-                f"Use prompts of one length, or one position: '{site.at(-1)}'."
+                f"{site} doesn't line up: the source has {len(value)} tokens, and row {row} has "
+                f"{int(totals[row])} so far. Use prompts of one length, or one position: '{site.at(-1)}'."
             )
         new = value[taken, head].to(mine)
         if site.part == "pattern":

@@ -28,5 +28,6 @@ def check_memory(rig: Rig, needed: int) -> None:
     ]
     if needed > (available := sum(gpus) or psutil.virtual_memory().total):
         raise CasebookError(
-            f"One pair's activations would take {needed / 1e9:,.0f} GB, and there are {available / 1e9:,.0f} GB. {_NARROW}"
+            f"One pair's activations would take {needed / 1e9:,.0f} GB, and there are "
+            f"{available / 1e9:,.0f} GB. {_NARROW}"
         )

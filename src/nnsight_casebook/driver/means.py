@@ -21,7 +21,8 @@ class Means:
         for key, (total, count) in sums.items():
             if key[1] == "pattern" and self.ragged:
                 raise CasebookError(
-                    "Patterns of different lengths have no mean. Use ablations=('zero', 'resample'), or prompts of one length."
+                    "Patterns of different lengths have no mean. Use ablations=('zero', 'resample'), or "
+                    "prompts of one length."
                 )
             stack = self.anatomy.layers[key[0]].stack
             if key not in self.sums:

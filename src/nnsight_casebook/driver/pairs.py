@@ -38,6 +38,7 @@ class Pairs:
         self.answers: list[Spelt] = []
         self.foils: list[Spelt] = []
         self.reads: list[list[int]] = []
+        speller.check_unpadded(task.clean, "clean")
         for row in range(len(task)):
             self._add(task, row)
         self.stack_lengths = np.array([speller.length(prompt) for prompt in self.prompts["clean"]])
@@ -56,8 +57,9 @@ class Pairs:
         )
         if clean.shape != corrupt.shape:
             raise CasebookError(
-                f"Pair {row} is misaligned: clean has {len(clean)} tokens, {speller.labels(clean)}, and corrupt has "
-                f"{len(corrupt)}, {speller.labels(corrupt)}. Patching needs equal counts: reword one of them."
+                f"Pair {row} is misaligned: clean has {len(clean)} tokens, {speller.labels(clean)}, and "
+                f"corrupt has {len(corrupt)}, {speller.labels(corrupt)}. Patching needs equal counts: "
+                "reword one of them."
             )
         reads = speller.reads(clean, f"Row {row}")
         if reads != speller.reads(corrupt, f"Row {row}"):
@@ -78,8 +80,9 @@ class Pairs:
                     spelt.tokens
                 ) != len(reads):
                     raise CasebookError(
-                        f"{where} has {len(spelt.tokens)} tokens, {speller.output_labels(spelt.tokens)}, but the "
-                        f"model answers at {len(reads)} place(s). Give one token or class for each mask or input."
+                        f"{where} has {len(spelt.tokens)} tokens, {speller.output_labels(spelt.tokens)}, "
+                        f"but the model answers at {len(reads)} place(s). Give one token or class for each "
+                        "mask or input."
                     )
         self.prompts["clean"].append(clean)
         self.prompts["corrupt"].append(corrupt)

@@ -1,7 +1,7 @@
 """Prompts for the observers: the user's own, or those of an open trace."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,22 +22,31 @@ def spell_prompts(
     if not given:
         raise CasebookError("There are no prompts. Give at least one.")
     speller = subject.speller
+    speller.check_unpadded(given, "prompt")
     return given, [
         speller.prompt(prompt, f"Row {row}: prompt", continued) for row, prompt in enumerate(given)
     ]
 
 
-def batches(
-    inputs: list[torch.Tensor], most: Callable[[torch.Tensor], int]
-) -> Iterator[tuple[list[int], torch.Tensor]]:
-    """Row numbers and inputs, in batches of one length, which need no padding."""
+def in_batches(
+    inputs: list[torch.Tensor],
+    most: Callable[[torch.Tensor], int],
+    work: Callable[[list[int], torch.Tensor], None],
+) -> None:
+    """Call ``work`` on row numbers and their inputs, in batches of one length, which need no padding."""
     groups = defaultdict(list)
     for row, prompt in enumerate(inputs):
         groups[prompt.shape].append(row)
     for rows in groups.values():
-        size = most(inputs[rows[0]])
-        for start in range(0, len(rows), size):
-            yield rows[start : start + size], torch.stack([inputs[row] for row in rows[start : start + size]])
+        size, done = most(inputs[rows[0]]), 0
+        while these := rows[done : done + size]:
+            try:
+                work(these, torch.stack([inputs[row] for row in these]))
+                done += len(these)
+            except torch.OutOfMemoryError:
+                if len(these) == 1:
+                    raise
+                size = len(these) // 2
 
 
 @dataclass(frozen=True)
@@ -127,8 +136,9 @@ class Scene:
         rows, length = tokens.real.shape
         if len(tensor) != rows or tensor.shape[1] > length or (not step and tensor.shape[1] != length):
             raise CasebookError(
-                f"The model runs {len(tensor)} rows of {tensor.shape[1]} positions for an input of {rows} × {length}, "
-                "so its rows are not the prompts. Leave out beams, several return sequences and a filled cache."
+                f"The model runs {len(tensor)} rows of {tensor.shape[1]} positions for an input of {rows} × "
+                f"{length}, so its rows are not the prompts. Leave out beams, several return sequences and "
+                "a filled cache."
             )
 
 

@@ -15,7 +15,7 @@ class _PeerFailed(CasebookError):
 
 
 class Ranks:
-    """Every message is the same all-gather, so a rank that fails at any point can answer the others' next one."""
+    """Every message is the same all-gather, so a rank that fails anywhere can answer the next one."""
 
     def __init__(self) -> None:
         if not dist.is_initialized():

@@ -11,13 +11,13 @@ from ..anatomy.resting import resting
 from ..engine.program import Program, rows_that_fit
 from ..errors import CasebookError
 from ..sites import PARTS, Key, parse_site, parse_sites
-from .prompts import Scene, Tokens, batches, spell_prompts, unpadded
+from .prompts import Scene, Tokens, in_batches, spell_prompts, unpadded
 from .subject import Subject
 from .watching import Watch, is_tracer
 
 
 class Record:
-    """Each prompt's activations, from ``Casebook.record``. ``record["L9H9"]`` is a list of [position, feature]."""
+    """From ``Casebook.record``. ``record["L9H9"]`` lists each prompt's [position, feature] values."""
 
     def __init__(self, keys: Iterable[Key], prompts: int) -> None:
         self.values: dict[Key, list[torch.Tensor]] = {key: [torch.empty(0)] * prompts for key in keys}
@@ -95,13 +95,16 @@ def _keys(subject: Subject, sites: Any) -> list[Key]:
 def _from_prompts(subject: Subject, prompts: Any, keys: list[Key]) -> Record:
     rig, anatomy, (_, inputs) = subject.rig(), subject.anatomy, spell_prompts(subject, prompts)
     found, length = Record(keys, len(inputs)), subject.speller.length
-    for rows, batch in batches(inputs, lambda one: rows_that_fit(rig, length(one), length(one), length(one))):
+
+    def work(rows: list[int], batch: torch.Tensor) -> None:
         program, kept = Program(rig, len(rows)), dict[Key, torch.Tensor]()
         for key in keys:
             program.keep(anatomy.point(key), kept, key)
         program.run(batch, until=max(anatomy.point(key).order for key in keys))
         for key, tensor in kept.items():
             found.store(key, anatomy.layers[key[0]].stack, rows, 0, tensor, unpadded(batch, tensor.shape[1]))
+
+    in_batches(inputs, lambda one: rows_that_fit(rig, length(one), length(one), length(one)), work)
     return found
 
 

@@ -30,7 +30,7 @@ def prepare(model: Any, distributed: bool) -> None:
 
 
 def early_factors(rig: Rig, scales: bool) -> dict[str, float]:
-    """What each layer multiplies its queries and keys by before attention, from a run here with no weights."""
+    """What each layer multiplies queries and keys by before attention, from a run with no weights."""
     program, factors = Program(replace(rig, model=internals.without_edits(rig.model)), 1), dict[str, float]()
     program.scales = True
 
@@ -44,8 +44,9 @@ def early_factors(rig: Rig, scales: bool) -> dict[str, float]:
             or len(rig.anatomy.layers[layer].cores) > 1
         ):
             raise CasebookError(
-                f"NDIF can't show the {'scores' if scales else 'pattern'} of this model's attention. Load it with "
-                f"attn_implementation={'sdpa' if scales else 'eager'!r} if it has that, or use a local model."
+                f"NDIF can't show the {'scores' if scales else 'pattern'} of this model's attention. Load "
+                f"it with attn_implementation={'sdpa' if scales else 'eager'!r} if it has that, or use a "
+                "local model."
             )
         program.observe(core, partial(note, core.path))
     with internals.fake_tensors():

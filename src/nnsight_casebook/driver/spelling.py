@@ -1,6 +1,6 @@
 """Text into the tokens that a model is really fed, and tokens back into labels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -40,8 +40,9 @@ class Speller:
             free = int(anatomy.positions == len(example))
             if prompt.shape[free:] != example.shape[free:] or not prompt.isfinite().all():
                 raise CasebookError(
-                    f"{where} must be finite and shaped like {tuple(example.shape)}; it has {tuple(prompt.shape)}. "
-                    "The first axis counts the inputs, even if there is one. For another shape, give it as example=."
+                    f"{where} must be finite and shaped like {tuple(example.shape)}; it has "
+                    f"{tuple(prompt.shape)}. The first axis counts the inputs, even if there is one. For "
+                    "another shape, give it as example=."
                 )
             return prompt
         if isinstance(prompt, str):
@@ -53,10 +54,25 @@ class Speller:
         self.check_length(len(prompt), where)
         return torch.tensor(prompt)
 
+    def check_unpadded(self, prompts: Sequence[Prompt], name: str) -> None:
+        """Padding would be read as text. But one pad id at an end of every row is a BOS or an EOS."""
+        pad = getattr(self.tokenizer, "pad_token_id", None)
+        rows = [prompt for prompt in prompts if isinstance(prompt, tuple)]
+        if len(rows) < len(prompts) or len(set(map(len, rows))) > 1:
+            return
+        for direction in (1, -1):
+            runs = [len(list(takewhile(lambda token: token == pad, row[::direction]))) for row in rows]
+            if max(runs) > min(*runs, 1):
+                raise CasebookError(
+                    f"Row {runs.index(max(runs))}: {name} is padded with the id {pad}. Give text, or token "
+                    "ids without padding: prompts of different lengths are fine."
+                )
+
     def check_length(self, length: int, where: str) -> None:
         if self.anatomy.context and length > self.anatomy.context:
             raise CasebookError(
-                f"{where} has {length} tokens, past the model's context length of {self.anatomy.context}. Shorten it."
+                f"{where} has {length} tokens, past the model's context length of {self.anatomy.context}. "
+                "Shorten it."
             )
 
     def length(self, prompt: torch.Tensor) -> int:
@@ -65,7 +81,7 @@ class Speller:
         return self.anatomy.positions if fixed else len(prompt)  # type: ignore[return-value]
 
     def reads(self, prompt: torch.Tensor, where: str) -> list[int]:
-        """The positions in the last stack at which the model gives the answer's first token, or fills masks."""
+        """Where in the last stack the model gives the answer's first token, or fills masks."""
         kind, mask = self.anatomy.feed.kind, getattr(self.tokenizer, "mask_token_id", None)
         if kind in ("seq2seq", "classifier"):
             return [0]
@@ -85,9 +101,9 @@ class Speller:
     def ambiguity(self, spelt: Spelt, where: str) -> CasebookError:
         assert spelt.spaced is not None
         return CasebookError(
-            f"{where} is ambiguous: as written it is {self.labels(spelt.tokens)}, glued to the prompt, but the model "
-            f"finds {self.labels(spelt.spaced)} far likelier. Put a space in front, or insist on the first by "
-            f"giving its token ids, {list(spelt.tokens)}."
+            f"{where} is ambiguous: as written it is {self.labels(spelt.tokens)}, glued to the prompt, but "
+            f"the model finds {self.labels(spelt.spaced)} far likelier. Put a space in front, or insist on "
+            f"the first by giving its token ids, {list(spelt.tokens)}."
         )
 
     def locate(self, piece: str, text: Prompt, prompt: torch.Tensor, where: str) -> int:
@@ -135,7 +151,8 @@ class Speller:
     def _ids(self, text: str, where: str, special: bool = False) -> Tokens:
         if self.tokenizer is None:
             raise CasebookError(
-                f"{where} is text, but the model has no tokenizer. Give token ids, or Casebook(model, tokenizer=...)."
+                f"{where} is text, but the model has no tokenizer. Give token ids, or Casebook(model, "
+                "tokenizer=...)."
             )
         return tuple(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
@@ -159,7 +176,8 @@ class Speller:
             return Spelt((found[0],))
         if self.tokenizer is not None and not self.predicts_tokens():
             raise CasebookError(
-                f"{where} is text, but the model's {self.anatomy.outputs} outputs are not tokens. Load it with its language-model head, or give an output's index."
+                f"{where} is text, but the model's {self.anatomy.outputs} outputs are not tokens. Load it "
+                "with its language-model head, or give an output's index."
             )
         kind, context = self.anatomy.feed.kind, prompt if isinstance(prompt, str) else "."
         if kind == "seq2seq":
@@ -190,7 +208,7 @@ class Speller:
         return any(self._label(one) not in text for one in set(tokens) & set(self.tokenizer.all_special_ids))
 
     def _continuation(self, context: str, text: str, where: str) -> Tokens:
-        """The tokens of text that follows a prompt. Where the two would merge, it follows a neutral sign instead."""
+        """The tokens of text after a prompt, or after a neutral sign where the two would merge."""
         for before in (context, ".", ")", "\n"):
             lead, joined = self._ids(before, where), self._ids(before + text, where)
             rest = joined[len(lead) :]
@@ -202,5 +220,6 @@ class Speller:
         if bad := [one for one in ids if one < 0 or (size and one >= size)]:
             limit = f", whose ids are 0 to {size - 1}" if size else ""
             raise CasebookError(
-                f"{where} has the id {bad[0]}, outside the model's vocabulary{limit}. Use the model's own tokenizer."
+                f"{where} has the id {bad[0]}, outside the model's vocabulary{limit}. Use the model's own "
+                "tokenizer."
             )

@@ -56,8 +56,9 @@ class Subject:
             self.model.dispatch()
         if internals.is_sharded(self.model):
             raise CasebookError(
-                "Under tensor parallelism each rank holds only some heads, so a result would not cover them all. "
-                "Spread the model with device_map='auto' instead, or share the prompts with distributed=True."
+                "Under tensor parallelism each rank holds only some heads, so a result would not cover "
+                "them all. Spread the model with device_map='auto' instead, or share the prompts with "
+                "distributed=True."
             )
         if self.tokenizer is None:
             self.tokenizer = getattr(self.model, "tokenizer", None)
@@ -91,15 +92,17 @@ class Subject:
     def refuse_in_trace(self, call: str) -> None:
         if internals.is_tracing(self.model):
             raise CasebookError(
-                f"{call} runs the model itself, which can't be done inside an open trace. Move it out of the "
-                "`with` block. To analyze an intervention, put it in model.edit() and use Casebook(edited), or "
-                "use book.evaluate; to observe this trace, pass its tracer to logit_lens, fingerprint or scale_check."
+                f"{call} runs the model itself, which can't be done inside an open trace. Move it out of "
+                "the `with` block. To analyze an intervention, put it in model.edit() and use "
+                "Casebook(edited), or use book.evaluate; to observe this trace, pass its tracer to "
+                "logit_lens, fingerprint or scale_check."
             )
 
     def refuse_remote(self, what: str) -> None:
         if self.remote:
             raise CasebookError(
-                f"{what} can't run on NDIF, whose sandbox has no weights, gradients or function modes. Use a local model."
+                f"{what} can't run on NDIF, whose sandbox has no weights, gradients or function modes. Use "
+                "a local model."
             )
 
     @contextmanager

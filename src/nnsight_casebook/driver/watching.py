@@ -30,8 +30,8 @@ class Watch:
             raise CasebookError(f"{call} can't be stored in an edit. Call it in a trace of the edited model.")
         if internals.block_has_waited():
             raise CasebookError(
-                f"{call} came after this block had read or written a value, when part of the model had already "
-                "run. Move it to the top of the block: it still sees every write that follows it."
+                f"{call} came after this block had read or written a value, when part of the model had "
+                "already run. Move it to the top of the block: it still sees every write that follows it."
             )
         self.generating = getattr(tracer.fn, "__name__", tracer.fn) == "generate"
         self.rig = subject.rig(model=self.run.model)
@@ -77,7 +77,8 @@ class Watch:
         counts = {(stack, self.run.visits(location)) for location, stack in self.locations.items()}
         if len(counts) > len(set(self.locations.values())) or not all(count for _, count in counts):
             self.failure = self.failure or CasebookError(
-                f"{self.call} saw only a part of the run: the trace was stopped, failed, or skipped modules that it needs."
+                f"{self.call} saw only a part of the run: the trace was stopped, failed, or skipped modules "
+                "that it needs."
             )
         settle(self.failure or CasebookError(f"The trace of this {self.call} failed, so there is no result."))
 

@@ -149,11 +149,13 @@ class AttentionTap(TorchFunctionMode):
             mask = mask.reshape(*unpacked, mask.shape[-1])
         seen.queries = self._offer(core, "q", queries.reshape(*unpacked, queries.shape[-1]))
         seen.keys, seen.values = self._offer(core, "k", given["key"]), self._offer(core, "v", given["value"])
-        writable = self.run.is_awaited(core.point("pattern").location)
+        # The pattern is used if a block may write it, or if an observer's own run has it at full precision.
+        awaited = {name for name in ("pattern", "seen") if self.run.is_awaited(core.point(name).location)}
+        explicit = "pattern" in awaited or (awaited and seen.values.dtype == torch.float32)
         if any(self.run.is_wanted(core.point(name).location) for name in ("pattern", "seen")):
             fused_pattern(seen, mask, given.get("is_causal", False), given.get("scale"))
         seen.pattern = self._offer(core, "pattern", seen.pattern)
-        if writable:
+        if explicit:
             mixed = seen.pattern.to(seen.values.dtype) @ each_head(seen.values, core.heads)
         else:
             if seen.keys.shape[1] != seen.values.shape[1] or not given.get("enable_gqa"):

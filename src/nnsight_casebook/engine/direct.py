@@ -12,8 +12,9 @@ from ..anatomy.parts import Anatomy
 from ..anatomy.products import name_of
 from ..errors import CasebookError
 from ..sites import Key
-from .program import Program, Rig, at_positions
+from .program import Program, Rig, at_positions, unembedding_weights
 from .proof import require_finite
+from .readout import some_logits
 
 _SPREADS = frozenset({"rsqrt", "sqrt", "std", "var", "norm", "linalg_norm", "linalg_vector_norm"})
 _GAINS = frozenset({"tanh", "gelu", "silu", "relu"})
@@ -66,10 +67,10 @@ class Linearized:
 
 
 def linearize(
-    rig: Rig, inputs: torch.Tensor, reads: torch.Tensor, tokens: torch.Tensor, signs: torch.Tensor
+    program: Program, inputs: torch.Tensor, reads: torch.Tensor, tokens: torch.Tensor, signs: torch.Tensor
 ) -> Linearized:
-    """The logits of each row's [row, token] tokens at its read position. A token of -1 is the model's own choice."""
-    program, values = Program(rig, len(inputs)), dict[Key, torch.Tensor]()
+    """For [row, token] tokens at each row's read position. A token of -1 is the model's own choice."""
+    rig, values = program.rig, dict[Key, torch.Tensor]()
     program.fast = not rig.accelerated
     for key in components(rig.anatomy):
         program.on(rig.anatomy.point(key), partial(_sever, values, key))
@@ -117,8 +118,25 @@ def token_directions(rig: Rig, tokens: torch.Tensor) -> dict[int, torch.Tensor]:
     count = len(tokens)
     inputs, reads = rig.anatomy.example[:1].expand(count, 1), torch.zeros(count, 1, dtype=torch.long)
     unedited = replace(rig, model=internals.without_edits(rig.model))  # They may need a whole prompt.
+    program, asked = Program(unedited, count), tokens[:, None]
+    # A direction doesn't depend on what the heads and MLPs write, so their weights needn't be read at all.
+    for layer in rig.anatomy.layers:
+        mlps = [
+            entering
+            for entering, leaving in layer.tokenwise
+            if leaving == layer.points.get("mlp") and not leaving.route
+        ]
+        program.blank([*layer.readers, *((entering, rig.anatomy.width) for entering in mlps)])
+    if (
+        rig.anatomy.unembedding
+        and rig.anatomy.bare_logits
+        and rig.anatomy.feed.keyword
+        and (weights := unembedding_weights(rig))
+    ):
+        program.replace(rig.anatomy.unembedding, partial(some_logits, *weights, asked))
+        asked = torch.zeros_like(asked)
     with internals.HooksOff(internals.module_of(rig.model)):
-        directions = linearize(unedited, inputs, reads, tokens[:, None], torch.ones(1)).directions
+        directions = linearize(program, inputs, reads, asked, torch.ones(1)).directions
     return {
         layer: direction[:, 0].float() for (layer, part), direction in directions.items() if part == "heads"
     }

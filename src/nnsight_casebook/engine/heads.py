@@ -29,7 +29,7 @@ def observe(
     scales: bool,
     early: dict[str, float] | None = None,
 ) -> list[tuple[int, int, Reading]]:
-    """Each layer's readings, from the reducer of its stack. ``early`` is given where function modes don't fire."""
+    """Each layer's readings, by its stack's reducer. ``early`` is given where modes don't fire."""
     program, readings = Program(rig, len(inputs)), list[tuple[int, int, Reading]]()
     program.scales = scales
     program.speed_up()
@@ -51,16 +51,26 @@ def observe(
 
 
 def pattern_sums(
-    targets: torch.Tensor, shown: torch.Tensor, layer: int, first: int, seen: Seen, rows: slice
+    targets: torch.Tensor,
+    counts: torch.Tensor,
+    shown: torch.Tensor,
+    layer: int,
+    first: int,
+    seen: Seen,
+    rows: slice,
 ) -> Reading:
-    """The attention on [kind, row, query, key] targets, and the first row's pattern at some positions."""
+    """The attention on [kind, row, query, key] targets, their counts, and some of row 0's pattern."""
     pattern = seen.pattern[rows].detach().float()[..., : targets.shape[-1]]
     # A sliding window's cache holds only the latest keys.
     targets = targets[..., -pattern.shape[-1] :].to(pattern).flatten(2)
     sums = (pattern.flatten(2) @ targets.permute(1, 2, 0)).sum(0).cpu()
     require_finite(sums)
     shown = shown.to(pattern.device)
-    return {"attention": sums, "pattern": pattern[0][:, shown[:, None], shown].cpu()}
+    return {
+        "attention": sums,
+        "counts": counts.expand(len(sums), *counts.shape),
+        "pattern": pattern[0].index_select(1, shown).index_select(2, shown).cpu(),
+    }
 
 
 def copying_sums(

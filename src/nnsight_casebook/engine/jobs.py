@@ -68,7 +68,7 @@ class Worker:
 
 
 def recording_bytes(rig: Rig, length: int, needs: Needs) -> int:
-    """About what one trial's recording takes: its keys on both sides, each base's stream and cache, the logits."""
+    """One trial's recording, roughly: keys on both sides, each base's stream and cache, the logits."""
     anatomy = rig.anatomy
     widths = (
         anatomy.point(key).heads * length if key[1] == "pattern" else anatomy.width for key in needs.keys

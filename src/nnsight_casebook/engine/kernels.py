@@ -74,7 +74,7 @@ class _Linear(torch.autograd.Function):
 
 class FastProducts(TorchFunctionMode):
     gelu_owed = False
-    """Set before a product whose result goes only into GELU. It is cleared if the product applied that too."""
+    """Set before a product that feeds only GELU, and cleared if the product applied that too."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is linear and not kwargs:

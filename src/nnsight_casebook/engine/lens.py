@@ -143,7 +143,7 @@ class Tail:
 def decode(
     rig: Rig, seen: States, asked: torch.Tensor, top: int, translate: Translate | None
 ) -> dict[str, torch.Tensor]:
-    """[place, layer, ...] summaries. ``asked`` is [place, token], the target first; -1 is the model's own choice."""
+    """[place, layer, ...] summaries. ``asked`` is [place, token]: the target first, -1 for the top one."""
     require_finite(seen.logits)
     require_finite(seen.states)
     tail, (layers, places, length, _) = _checked_tail(rig, seen), seen.states.shape

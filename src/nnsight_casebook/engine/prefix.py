@@ -10,7 +10,7 @@ Memory = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class _Prefix(DynamicLayer):
-    """Gives each row its trial's prefix when the layer runs, so that only one layer's copy exists at a time."""
+    """Gives each row its prefix as the layer runs, so that only one layer's copy exists at a time."""
 
     def __init__(self, stored: tuple[torch.Tensor, ...], trials: torch.Tensor, cut: int, keep: bool) -> None:
         DynamicLayer.__init__(self)
@@ -24,14 +24,16 @@ class _Prefix(DynamicLayer):
         return whole
 
     def _join(self, prefix: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        return torch.cat([prefix.index_select(0, self.trials.to(prefix.device)), new], dim=-2)
+        return torch.cat([prefix.index_select(0, self.trials), new], dim=-2)
 
 
 def prefix_cache(memory: Memory | None, trials: torch.Tensor, cut: int, keep: bool = False) -> Any:
     """A cache of the first ``cut`` positions. With no config it keeps them all, in sliding layers too."""
     cache = DynamicCache()
     if memory and cut:
-        cache.layers = [_Prefix(stored, trials, cut, keep) for stored in memory]
+        # Copied before the pass, since a copy to a GPU in mid-pass would wait for the layers before it.
+        on = {device: trials.to(device) for device in {keys.device for keys, _ in memory}}
+        cache.layers = [_Prefix(stored, on[stored[0].device], cut, keep) for stored in memory]
     return cache
 
 

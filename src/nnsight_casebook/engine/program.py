@@ -1,6 +1,6 @@
 """One forward pass through an nnsight trace, with steps that read, write and skip along the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -73,6 +73,11 @@ class Program:
             internals.skip(entering.location.removesuffix(".input"), output)
 
         self.steps.append((entering.order, 9, step))
+
+    def blank(self, modules: Iterable[tuple[Point, int]]) -> None:
+        """Don't run some modules, given by their input and output width. They return zeros."""
+        for entering, width in modules:
+            self.replace(entering, partial(_zeros, width))
 
     def skip(self, layer: Layer, state: torch.Tensor | None = None) -> None:
         """Don't run a block. It returns ``state``, or else its own input."""
@@ -151,6 +156,10 @@ class Program:
             internals.write(point.location, replaced(value, point.route, unview(point, edited)))
 
 
+def _zeros(width: int, inputs: torch.Tensor) -> torch.Tensor:
+    return inputs.new_zeros(*inputs.shape[:-1], width)
+
+
 def rows_that_fit(rig: Rig, computed: int, seen: int, logits: int = 1, held_layers: int = 1) -> int:
     """How many rows go in a batch, if each computes some positions and attends to ``seen``."""
     if rig.batch_size:
@@ -160,7 +169,7 @@ def rows_that_fit(rig: Rig, computed: int, seen: int, logits: int = 1, held_laye
     layer = computed * (16 * anatomy.width + 3 * heads * seen) + 4 * seen * anatomy.width
     rows = rig.memory // (4 * (held_layers * layer + 3 * logits * anatomy.outputs))
     # A CPU is at full speed long before its memory is full, and slows down once a batch outgrows its cache.
-    return max(1, rows if rig.accelerated else min(rows, (1 << 20) // (anatomy.width * computed)))
+    return max(1, rows if rig.accelerated else min(rows, (1 << 19) // (anatomy.width * computed)))
 
 
 def at_positions(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

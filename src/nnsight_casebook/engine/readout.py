@@ -32,7 +32,7 @@ class Readout:
             used.add("logits")
             if "rows" in allowed and self.weights:
                 program.replace(
-                    anatomy.unembedding, partial(_some_logits, *self.weights, self.trials.tokens[rows])
+                    anatomy.unembedding, partial(some_logits, *self.weights, self.trials.tokens[rows])
                 )
                 used.add("rows")
         return used
@@ -77,7 +77,7 @@ def _only_at(program: Program, entering: Point, leaving: Point, reads: torch.Ten
     program.on(leaving, spread, rank=-5)
 
 
-def _some_logits(
+def some_logits(
     weight: torch.Tensor, bias: torch.Tensor | None, tokens: torch.Tensor, states: torch.Tensor
 ) -> torch.Tensor:
     tokens = tokens.to(weight.device)

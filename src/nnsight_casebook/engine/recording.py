@@ -139,7 +139,9 @@ class Recording:
         program, rows = Program(self.rig, 1), torch.tensor([trial])
         prepare(program)
         add_jitter(program, seed)
-        return float(self.readout.score(self.forward(program, side, rows, set())[0], rows))
+        # The kernels don't depend on the patch, so once a baseline has proven them they may check the rest.
+        proven = self.ledger.proven["baseline"] & self.ledger.allowed & {"kernels"}
+        return float(self.readout.score(self.forward(program, side, rows, proven)[0], rows))
 
 
 def add_jitter(program: Program, seed: int) -> None:

@@ -51,7 +51,7 @@ class Factors:
         if op in _RESTART:
             factor = Factor(live=bool(live) or any(isinstance(one, torch.nn.Parameter) for one in used))
         elif op in _MULTIPLY | _DIVIDE and len(args) == 2:
-            factor = Factor() if len(live) == 2 else self._scaled(*args, dividing=op in _DIVIDE)
+            factor = Factor() if len(live) == 2 else self._scaled(args[0], args[1], op in _DIVIDE)
         elif live:
             factor = Factor(live[0].scale, max(one.gain for one in live))
         else:

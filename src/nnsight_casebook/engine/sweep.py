@@ -14,7 +14,7 @@ from .recording import Recording, add_jitter, take
 from .trials import Variant
 
 # What one more pass costs in each block, in tokens' worth of work at a width of 768.
-PASS_COST = {False: 40, True: 4000}
+PASS_COST = {False: 20, True: 4000}
 
 
 class Sweep:
@@ -149,7 +149,7 @@ class Sweep:
         return self.recording.readout.score(logits, rows), used | ({"skip"} if blanked else set())
 
     def _prepare(self, batch: Batch, allowed: set[str], program: Program) -> bool:
-        """Put the batch's writes in the program, and tell whether any module is skipped. A path takes two runs."""
+        """Put the batch's writes in the program, and tell whether it skips. A path takes two runs."""
         anatomy, kind = self.rig.anatomy, self.variants[batch.variants[0]]
         rows = torch.from_numpy(batch.trials)
         add_jitter(program, kind.jitter)
@@ -169,8 +169,7 @@ class Sweep:
                 and key[1] == "heads"
                 and all(site.layer != key[0] for site in kind.receivers or ())
             ):
-                for reader, width in anatomy.layers[key[0]].readers:  # Their results would be thrown away.
-                    sending.replace(reader, partial(_blank, width))
+                sending.blank(anatomy.layers[key[0]].readers)  # Their results would be thrown away.
         if kind.receivers:
             received: dict[Key, torch.Tensor] = {}
             masks = self._masks(batch, lambda variant: variant.receivers or ())
@@ -185,7 +184,7 @@ class Sweep:
         return "skip" in allowed and bool(held)
 
     def _held(self, batch: Batch, masks: dict[Key, np.ndarray], allowed: set[str]) -> list[Key]:
-        """The heads that keep their recorded values: on a path all, and else those that no patch can have reached."""
+        """The heads that keep their recorded values: all on a path, else those that no patch reaches."""
         kind = self.variants[batch.variants[0]]
         if kind.receivers is not None:
             recorded = self.recording.values[kind.base]
@@ -222,10 +221,6 @@ def _overwrite(
 
 def _hold(held: torch.Tensor, rows: torch.Tensor, current: torch.Tensor) -> torch.Tensor:
     return take(held, rows, current.shape[1]).to(current)
-
-
-def _blank(width: int, inputs: torch.Tensor) -> torch.Tensor:
-    return inputs.new_zeros(*inputs.shape[:-1], width)
 
 
 def _last(tensor: torch.Tensor, length: int) -> torch.Tensor:

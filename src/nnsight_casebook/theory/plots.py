@@ -1,9 +1,12 @@
 """The figures of the closed forms. Imported only when one is drawn, since matplotlib is slow to load."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -14,7 +17,6 @@ BLUE, SKY, ORANGE, VERMILION, GREY = "#0072B2", "#56B4E9", "#E69F00", "#D55E00",
 
 _MOST_TICK_LABELS = 20
 _MOST_ANNOTATED_ROWS = 8
-_LONGEST_TOKEN = 12
 
 
 def load(ax: Axes | None, loads: Floats, mass: Floats, dims: int, overflow: float, verdict: str) -> Axes:
@@ -31,7 +33,7 @@ def load(ax: Axes | None, loads: Floats, mass: Floats, dims: int, overflow: floa
     shown = np.append(loads[mass >= floor], dims)
     pad = 1 + 0.05 * np.ptp(shown)
     ax.set(xlim=(shown.min() - pad, shown.max() + pad), ylim=(floor, 2))
-    ax.xaxis.set_major_locator(_whole_numbers())
+    ax.xaxis.set_major_locator(whole_number_ticks())
     ax.set(xlabel="features active at once", ylabel="probability")
     ax.set_title(f"{verdict.capitalize()}: P(overflow) = {overflow:.2g}")
     _legend_beside(ax)
@@ -83,7 +85,7 @@ def readout_bars(ax: Axes | None, signal: Floats, readout: Floats) -> Axes:
     features = np.arange(len(signal))
     ax.stairs(readout, np.append(features, len(features)) - 0.5, fill=True, color=SKY, label="read-out")
     ax.plot(features, signal, "o", color="black", markersize=3, label="signal")
-    ax.xaxis.set_major_locator(_whole_numbers())
+    ax.xaxis.set_major_locator(whole_number_ticks())
     ax.set(xlabel="feature", ylabel="activation", title="Read-out against signal")
     _legend_beside(ax)
     return ax
@@ -100,7 +102,7 @@ def neighbours(ax: Axes | None, closeness: Floats, welch_bound: float, random_co
     )
     for name, value, colour, style in marks:
         ax.axvline(value, color=colour, linestyle=style, label=f"{name} {value:.2f}")
-    ax.yaxis.set_major_locator(_whole_numbers())
+    ax.yaxis.set_major_locator(whole_number_ticks())
     ax.set(xlabel="|cosine| with the nearest neighbour", ylabel="features", title="Nearest neighbours")
     _legend_beside(ax, title="Coherence")
     return ax
@@ -114,9 +116,9 @@ def pattern_grid(
     image = ax.imshow(pattern, cmap="Blues", vmin=0, vmax=1)
     ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.04, 1)), label="attention")
     ticks = range(0, len(tokens), -(-len(tokens) // _MOST_TICK_LABELS))
-    names = [_token_label(tokens[tick]) for tick in ticks]
-    ax.set_xticks(ticks, names, rotation=90 if max(map(len, names)) > 1 else 0, parse_math=False)
-    ax.set_yticks(ticks, names, parse_math=False)
+    names = [drawable(tokens[tick]) for tick in ticks]
+    ax.set_xticks(ticks, names, rotation=90 if max(map(len, names)) > 1 else 0)
+    ax.set_yticks(ticks, names)
     ax.tick_params(labelsize="small")
     if len(tokens) <= _MOST_ANNOTATED_ROWS:
         for query, key in np.argwhere(pattern >= 0.005):
@@ -136,7 +138,7 @@ def _axes(ax: Axes | None, width: float, height: float) -> Axes:
     return plt.subplots(figsize=(width, height), layout="compressed")[1] if ax is None else ax
 
 
-def _whole_numbers() -> MaxNLocator:
+def whole_number_ticks() -> MaxNLocator:
     return MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
 
 
@@ -148,6 +150,16 @@ def _rounded(value: float) -> str:
     return f"{round(value, 10) + 0.0:.3g}"
 
 
-def _token_label(token: str) -> str:
-    text = repr(token)[1:-1]
-    return text if len(text) <= _LONGEST_TOKEN else text[: _LONGEST_TOKEN - 1] + "…"
+def drawable(text: Any, longest: int = 14) -> str:
+    """Text that matplotlib draws as it stands: no formulas, and escapes for what the fonts lack."""
+    fonts = [
+        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
+        for family in mpl.rcParams["font.family"]
+    ]
+    text = "".join(
+        one
+        if one.isprintable() and any(font.get_char_index(ord(one)) for font in fonts)
+        else ascii(one)[1:-1]
+        for one in str(text).strip(" ") or "␣" * len(str(text))
+    )
+    return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")

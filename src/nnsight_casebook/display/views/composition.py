@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MOST_ROWS = 12
 _MEANINGS = {
     "additive": "they add up",
-    "redundant": "they are redundant, and in part do the same work",
+    "redundant": "they are redundant, as backups or as links in one chain",
     "synergistic": "they are synergistic, and do more together than apart",
     "inconclusive": "whether they add up is inconclusive",
     "not measured": "their interaction was not measured",

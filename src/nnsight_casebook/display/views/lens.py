@@ -68,7 +68,9 @@ def _one_prompt(data: xr.Dataset) -> tuple[list[str], pd.DataFrame]:
             f"ends at rank {last['target_rank']:.0f}, and the model prefers {quoted(last['top_token'])}"
         )
     else:
-        settling = f"is the top token from layer {last['settles']:.0f} of {last['layer']} on"
+        settling = (
+            f"is the top token from layer {last['settles']:.0f} on (the output is layer {last['layer']})"
+        )
     course = f"ends at {significant(last['prob'])}"
     if shape == "sudden":
         course = f"jumps at layer {rows['layer'][rows['prob'].diff().idxmax()]} and {course}"

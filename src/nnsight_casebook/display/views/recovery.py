@@ -96,7 +96,9 @@ def _answer(rows: pd.DataFrame, null: float) -> str:
     if mediating:
         answer = f"{listed(mediating, 4)} mediate{'s' * (len(mediating) == 1)} the behaviour."
     elif ranked["recovery"].iloc[0] >= null:
-        answer = f"No site is shown to mediate alone. {valued(ranked.iloc[0])} recovers the most of the gap."
+        answer = (
+            f"No site is shown to mediate alone. The largest recovery is that of {valued(ranked.iloc[0])}."
+        )
     else:
         answer = f"No site recovers as much as {null:g} of the gap."
     if opposing:
