@@ -183,6 +183,15 @@ def test_evaluate_scores_a_steering_vector_at_the_prompts_end(gpt):
     same(data.recovery, (np.mean(expected) - data.corrupt.mean()) / (data.clean - data.corrupt).mean())
 
 
+def test_evaluate_refuses_a_last_position_that_a_long_answer_would_move(gpt):
+    def steer(model):
+        model.transformer.h[1].input[:, -1, :5] += 1
+
+    with pytest.raises(CasebookError, match="not the prompt's last token"):
+        gpt.book.evaluate(gpt.task, steer)
+    assert abs(gpt.book.evaluate(gpt.task[:2], steer).recovery) > 1e-3
+
+
 def test_later_edits_in_place_leave_what_was_seen(gpt):
     book, model = gpt.book, gpt.model
     with model.trace(text(LONG)) as tracer:

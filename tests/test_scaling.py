@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 import ranks_script
 import torch
+import transformers
 import zoo
 from cases import open_book, open_case
 from numpy.testing import assert_allclose
+from packaging.version import Version
 
 from nnsight_casebook import Casebook, CasebookError, load
 from nnsight_casebook.driver import remote
@@ -24,16 +26,19 @@ from nnsight_casebook.engine.jobs import Worker
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def torchrun(script, folder):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, HERE / "ranks_script.py", folder]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, script, folder]
     subprocess.run(command, env=os.environ | loopback, check=True, timeout=300)
     return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return torchrun(HERE / "ranks_script.py", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +74,29 @@ def test_ranks_share_one_checkpoint(ranks):
 )
 def test_an_error_on_one_rank_ends_all_with_its_message(ranks, name, message):
     assert all(message in (ranks / f"{name}.{rank}.txt").read_text() for rank in (0, 1))
+
+
+SHARDED = """
+import os, pathlib, sys, nnsight
+from transformers.distributed import DistributedConfig
+from nnsight_casebook import Casebook, CasebookError
+split = DistributedConfig(tp_size=2)
+options = {"task": "text-generation", "dispatch": True, "distributed_config": split}
+model = nnsight.TransformersModel(sys.argv[1], **options)
+try:
+    Casebook(model)
+except CasebookError as error:
+    pathlib.Path(sys.argv[1], "refusal" + os.environ["RANK"]).write_text(str(error))
+"""
+
+
+@pytest.mark.skipif(Version(transformers.__version__) >= Version("5.23"), reason="nnsight can't shard on it")
+def test_tensor_parallelism_is_refused(tmp_path):
+    zoo.build("llama", vocab_size=98).save_pretrained(tmp_path)
+    zoo.tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "sharded.py").write_text(SHARDED)
+    torchrun(tmp_path / "sharded.py", tmp_path)
+    assert all("tensor parallelism" in (tmp_path / f"refusal{rank}").read_text() for rank in (0, 1))
 
 
 def test_distributed_needs_ranks():

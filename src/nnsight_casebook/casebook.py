@@ -242,7 +242,7 @@ class Casebook:
         """The recovery of your own intervention, called inside traces of the corrupt prompts.
 
         It takes no argument, or the model. An answer of several tokens follows the prompt in these traces:
-        ``book["L6.resid@-1"]`` is still the prompt's last token, but a bare ``[:, -1]`` is not.
+        ``book["L6.resid@-1"]`` is still the prompt's last token, and a bare ``[:, -1]`` is refused.
 
         >>> from nnsight_casebook import Casebook, toys
         >>> book, task = Casebook(toys.induction_model()), toys.induction_task()

@@ -11,7 +11,7 @@ from .. import theory
 from ..driver.experiment import Experiment, Scores
 from ..driver.metrics import required_arguments
 from ..driver.settings import Settings
-from ..driver.soundness import require_gap, spell
+from ..driver.soundness import require_anchored, require_gap, spell
 from ..driver.subject import Subject, require_count
 from ..engine.trials import Variant
 from ..errors import CasebookError, unknown
@@ -153,6 +153,7 @@ def evaluate(
     action = partial(intervention, subject.model) if required_arguments(intervention) else intervention
     experiment = Experiment(subject, spell(subject, task), settings, opaque=True)
     require_gap(experiment)
+    require_anchored(experiment, action)
     scores = experiment.scores([Variant("corrupt", "corrupt", (), action=action)])
     return xr.Dataset(
         {

@@ -1,8 +1,11 @@
 """Checks of a task that take a run of the model."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
+from ..engine.program import Program
 from ..errors import CasebookError
 from ..task import Task
 from .experiment import Experiment
@@ -28,6 +31,32 @@ def spell(subject: Subject, task: Task) -> Pairs:
         if odds.max() > FAR_LIKELIER:
             raise subject.speller.ambiguity(*doubts[int(np.argmax(odds > FAR_LIKELIER))][1:])
     return pairs
+
+
+def require_anchored(experiment: Experiment, action: Callable[[], None]) -> None:
+    """An intervention must act on the prompt alike, whether or not an answer's tokens follow it."""
+    chunk = next((one for one in experiment.chunks if one.lengths != one.leads), None)
+    if chunk is None:
+        return
+    lead, rig, found = chunk.leads[-1], experiment.rig, []
+    for length in (lead, chunk.lengths[-1]):
+        for steered in (True, False):
+            program, inputs = Program(rig, 1), chunk.inputs["corrupt"][:1]
+            program.prompts = chunk.pairs[:1], length - lead
+            if steered:
+                program.at(-1, action)
+            fed = (
+                (inputs[:, :length], None) if chunk.decoder is None else (inputs, chunk.decoder[:1, :length])
+            )
+            found.append(program.run(*fed)[0, lead - 1].float().log_softmax(-1))
+    alone, followed = found[0] - found[1], found[2] - found[3]
+    noise = (found[1] - found[3]).abs().max() + 16 * rig.eps * found[1].abs().max()
+    if (alone - followed).abs().max() > 0.05 * alone.abs().max() + 4 * noise:
+        raise CasebookError(
+            "The intervention depends on where the input ends, and here an answer of several tokens "
+            "follows the prompt, so [:, -1] is not the prompt's last token. Use "
+            "book['L6.resid@-1'].output, which is."
+        )
 
 
 def require_gap(experiment: Experiment) -> None:
