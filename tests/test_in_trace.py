@@ -192,6 +192,40 @@ def test_evaluate_refuses_a_last_position_that_a_long_answer_would_move(gpt):
     assert abs(gpt.book.evaluate(gpt.task[:2], steer).recovery) > 1e-3
 
 
+def test_a_record_cannot_patch_the_positions_of_a_long_answer(gpt):
+    with pytest.raises(CasebookError, match="a record has only the prompts'"):
+        gpt.book.evaluate(gpt.task, lambda: gpt.book.patch("L1H1", gpt.task.clean))
+    found = gpt.book.evaluate(gpt.task, lambda: gpt.book.patch("L1H1@-1", gpt.task.clean))
+    same(found.patched, gpt.book.recovery(gpt.task, "L1H1@-1").patched[0])
+    with pytest.raises(CasebookError, match="outside this record"):
+        gpt.book.record([LONG])["L1H1@30"]
+
+
+def test_a_mask_given_by_position_and_an_output_that_is_a_tuple():
+    model = nnsight.NNsight(zoo.build("llama"))
+    book, ids = Casebook(model), torch.tensor([LONG, [*SHORT, 0, 0, 0]])
+    with model.trace(ids, ids != 0, labels=ids, return_dict=False) as tracer:
+        lens, heads = book.logit_lens(tracer, 4), book.fingerprint(tracer)
+    same(lens.logprob, book.logit_lens([LONG, SHORT], 4).logprob)
+    same(heads.score, book.fingerprint([LONG, SHORT]).score)
+
+
+def test_a_row_that_has_ended_is_left_out_of_later_steps(gpt):
+    book, model = gpt.book, gpt.model
+    end = model.generate(text(SHORT), **GREEDY)[0, len(SHORT)].item()
+    options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": end}
+    with model.generate([text(OTHER), text(SHORT)], **options) as tracer:
+        lens, heads = book.logit_lens(tracer), book.fingerprint(tracer)
+        for _ in tracer.iter[1]:
+            book.ablate("L0H0@-1")
+    with model.generate(text(OTHER), **options) as tracer:
+        alone = book.fingerprint(tracer)
+        for _ in tracer.iter[1]:
+            book.ablate("L0H0@-1")
+    assert lens.prob[:, :, -1, 0].notnull().values.tolist() == [[True, True], [True, False], [True, False]]
+    same(heads.score[1:], alone.score[1:])
+
+
 def test_later_edits_in_place_leave_what_was_seen(gpt):
     book, model = gpt.book, gpt.model
     with model.trace(text(LONG)) as tracer:

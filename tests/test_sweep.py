@@ -223,6 +223,7 @@ def test_patching_a_run_with_itself_changes_nothing(books, name, shapes, sites):
     data = book.recovery(task, sites).data.isel(prompt=-1)
     assert (data.patched == data.corrupt).all()
     whole = [site for site in sites if "@" not in site and "pattern" not in site] or ["L0H0"]
+    task = as_task(make_pairs(plain, [(*shape[:2], 1, 1) for shape in shapes]))
     itself = book.record(task.corrupt, whole)
     result = book.evaluate(task, lambda: book.patch(whole, itself)).data
     same(result.patched, result.corrupt)

@@ -117,7 +117,15 @@ def from_prompts(
         for reading in subject.call(observe, rig, batch, decoder, reducers, scales, early):
             sums.add(0, *reading)
 
-    in_batches(inputs, most, work)
+    try:
+        in_batches(inputs, most, work)
+    except (RuntimeError, IndexError) as error:
+        if prompts is not None or anatomy.feed.keyword or rig.customized:
+            raise
+        raise CasebookError(
+            f"The model failed on the default prompt of {len(inputs[0])} tokens ({error}). Give it prompts "
+            "that it takes."
+        ) from error
     return sums
 
 
@@ -139,7 +147,7 @@ def from_trace(watch: Watch, reducer_for: ReducerFor, scales: bool) -> HeadSums:
     tap_attention(watch.run, subject.anatomy, scales)
 
     def hear(layer: int, first: int, stack: int, step: int, seen: Seen) -> None:
-        tokens = scene.tokens(stack, step)
+        tokens = scene.living(stack, step)
         scene.check(seen.pattern.transpose(1, 2), tokens, step)
         if latest[stack][0] != step:
             latest[stack] = step, reducer_for(tokens.of(watch.rows), seen.pattern.shape[2], stack, step)

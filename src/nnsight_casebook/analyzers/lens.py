@@ -89,9 +89,13 @@ def watch_lens(watch: Watch, request: Request) -> Callable[[], xr.Dataset]:
         states[step].append(state[:, :, 0].clone() if whole else state[rows, at])
 
     def hear_logits(step: int, output: Any) -> None:
-        logits, (rows, _, at) = follow(output, anatomy.logits)[watch.rows].detach(), places[step]
+        if isinstance(output, tuple) and isinstance(anatomy.logits[0], str):  # It was asked for no dict.
+            logits = next(item for item in output if getattr(item, "ndim", 0) > 1)
+        else:
+            logits = follow(output, anatomy.logits)
+        logits, (rows, _, at) = logits[watch.rows].detach(), places[step]
         checked = torch.arange(len(rows)) if whole else (at >= -logits.shape[1]).nonzero()[:, 0]
-        real[step] = logits.clone() if whole else logits[rows[checked], at[checked]], checked
+        real[step] = logits.flatten(1).clone() if whole else logits[rows[checked], at[checked]], checked
 
     def finish() -> xr.Dataset:
         for step, (rows, columns, _) in places.items():

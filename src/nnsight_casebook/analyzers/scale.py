@@ -37,7 +37,8 @@ def _expected(subject: Subject, expected: Any, tolerance: float) -> np.ndarray:
         raise CasebookError(f"tolerance is {tolerance!r}. Give a relative error between 0 and 1.")
     if all(core.scores_call is None for *_, core in subject.anatomy.cores()):
         raise CasebookError(
-            "This model's attention scores are a sum of several products, so they have no one scale."
+            "This model's attention scores are not one plain product of queries and keys, so they have no "
+            "one scale."
         )
     ratios = np.asarray(np.nan if expected is None else expected, dtype=float)
     if ratios.shape not in ((), (layers,)):
@@ -70,7 +71,7 @@ def _dataset(subject: Subject, sums: HeadSums, expected: np.ndarray, tolerance: 
         for name, values in {**found, "verdict": verdict, "slip": slip.astype(str)}.items()
     }
     reasons = {
-        f"L{at}": "its scores are a sum of several products"
+        f"L{at}": "its scores are not one plain product of queries and keys"
         for at, _, core in anatomy.cores()
         if core.scores_call is None
     }

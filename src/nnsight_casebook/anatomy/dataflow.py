@@ -90,13 +90,17 @@ class Dataflow(TorchFunctionMode):
         self.nodes: list[Node] = []
         self.calls: list[Call] = []
         self.mixes: list[Mix] = []
-        self.position_tables: list[int] = []
+        self.position_tables: list[tuple[int, int]] = []
+        """For tables that are looked up or cut regardless of the input: the size, and the part used."""
+        self._stored: set[int] = set()
+        self._last_read: dict[Node, int] = {}
         self._open: Call | None = None
         self._clock = count()
         self._activations = WeakIdKeyDictionary()
         self._weights = WeakIdKeyDictionary()
 
     def record(self, module: torch.nn.Module, fed: Iterable[torch.Tensor], run: Callable[[], Any]) -> Any:
+        self._stored = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
         for tensor in fed:
             self._activations[tensor] = Node("input", next(self._clock), None, [])
         with ExitStack() as stack:
@@ -111,6 +115,10 @@ class Dataflow(TorchFunctionMode):
             bisect(self.nodes, time, key=lambda node: node.time) for time in (call.start, call.end)
         )
         return self.nodes[first:last]
+
+    def read_later(self, call: Call) -> list[Node]:
+        """The call's nodes that are used after it has ended."""
+        return [node for node in self.within(call) if self._last_read.get(node, 0) > call.end]
 
     def _slots(self, value: Any) -> list[Slot]:
         known = self._activations
@@ -148,10 +156,16 @@ class Dataflow(TorchFunctionMode):
             parents = [slot.node for slot in self._slots(args[1:])]
         if not parents:
             if op == "embedding":
-                self.position_tables.append(len(args[1]))
+                self.position_tables.append((len(args[1]), max(args[0].shape, default=0)))
+            elif op == "__getitem__" and id(args[0]) in self._stored:
+                sizes = zip(reversed(args[0].shape), reversed(result.shape), strict=False)
+                self.position_tables += [(size, used) for size, used in sizes if size > used]
             if weighted:
                 self._weights.update(dict.fromkeys(made, True))
             return result
+        if op == "__getitem__" and result.shape == args[0].shape and not [*tensors_in(args[1:])]:
+            op = "view"
+        self._last_read.update(dict.fromkeys(parents, time))
         node = Node(op, time, self._open, parents, matrix=weighted and bool(_MATRIX.search(op)))
         if op == "embedding":
             node.table = len(args[1])
@@ -177,10 +191,12 @@ class Dataflow(TorchFunctionMode):
             try:
                 product = Product(func, args, kwargs)
                 heads = product.left.shape[:-2].numel() // self.rows
-                mixed = product.result_by_head(result, heads) if node.parents[-2] is pattern else None
+                weighs = self._activations.get(product.operands[0]) is pattern
+                mixed = product.result_by_head(result, heads) if weighs else None
             except (ValueError, TypeError, RuntimeError):
                 mixed = None  # An exotic layout: the layer has attention, but no heads that we can name.
-            self._add_mix(node, node.parents[-1], pattern.products, mixed)
+            values = next((parent for parent in node.parents if not parent.softmaxed), pattern)
+            self._add_mix(node, values, pattern.products, mixed)
         else:
             node.products = list({one: None for parent in node.parents for one in parent.products})
             after = node.op in SOFTMAXES or any(parent.softmaxed for parent in node.parents)

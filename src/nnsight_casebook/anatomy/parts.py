@@ -43,7 +43,7 @@ class Core:
 
     path: str
     scores_call: int | None
-    """None if the scores are a sum of several products."""
+    """None if the scores are not one plain product of queries and keys."""
     mix_call: int
     heads: int
     order: float
@@ -71,6 +71,8 @@ class Layer:
     """Input and output of the costly modules after attention, which treat each position alone."""
     readers: tuple[tuple[Point, int], ...]
     """Input and output width of the projections that matter only through the heads."""
+    accounted: bool
+    """Its attention and its MLP are all that write to the stream."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,8 @@ class Anatomy:
     """The unembedding's output is returned as it is, with no cap or scale."""
     causal: bool
     """A later token was seen to leave the earlier positions alone."""
+    chained: bool
+    """The blocks hand each other nothing but the stream, so that lower ones can be skipped."""
     gelus: tuple[tuple[Point, Point | None], ...]
     """The input of each module that computes GELU's tanh form, and of a linear one that feeds it alone."""
     fused: bool

@@ -8,13 +8,16 @@ import torch
 
 from .. import internals
 from ..errors import CasebookError
+from . import bypasses
 from .blocks import Block, find_stacks, origin
-from .dataflow import Call, Dataflow, Slot, common_call, downstream
+from .dataflow import Dataflow
 from .feeding import call_arguments, find_feed, library_model, probe_rows
+from .gelus import find_gelus
 from .parts import NAMING, Anatomy, Feed, Parts
-from .points import Point, view
+from .points import tensors_in, view
 from .resting import resting, working_dtype
 from .sublayers import LayerFinder, Locator
+from .tail import find_exit, find_logits, find_unembedding
 
 _DECODER_TOKENS = 5
 
@@ -25,7 +28,7 @@ def probe(model: Any, tokenizer: Any, example: Any, parts: Parts, weightless: bo
         raise CasebookError(f"{type(module).__name__} has no parameters, so it has no parts to analyze.")
     feed = find_feed(module)
     rows = probe_rows(module, feed, tokenizer, example)
-    flow, output = _record(module, feed, rows, weightless)
+    flow = _record(module, feed, rows, weightless)
     stacks = find_stacks(flow, module, parts)
     if len(stacks) != (2 if feed.kind == "seq2seq" else 1):
         raise CasebookError(
@@ -48,23 +51,29 @@ def probe(model: Any, tokenizer: Any, example: Any, parts: Parts, weightless: bo
         if name and not any(name in dict(b.call.module.named_modules()) for stack in stacks for b in stack):
             raise CasebookError(f"No block has a module {name!r}. Give its path within a block.")
 
-    last, logits = stacks[-1][-1], _logits(flow.calls[0], output)
+    last, logits = stacks[-1][-1], find_logits(flow.calls[0])
     final = view(replace(layers[-1].output, route=()), last.output.tensor, len(rows))
-    if logits.tensor.shape[:-1] not in (final.shape[:1], final.shape[:2]):
+    # Some teaching code returns the last position's logits alone, which is all that a classifier does.
+    pooled = (
+        logits.tensor.shape[:-1] in ((len(rows),), (len(rows), 1))
+        and logits.tensor.shape[:-1] != final.shape[:2]
+    )
+    if not pooled and logits.tensor.shape[:-1] != final.shape[:2]:
         raise CasebookError(
             f"The model returns shape {tuple(logits.tensor.shape)} for {len(rows)} inputs. It must return "
             "logits as [batch, position, vocabulary] or [batch, class], with the batch first."
         )
-    inner = library_model(module)
-    causal = not weightless and _is_causal(module, final) and feed.kind != "seq2seq"
-    if logits.tensor.ndim == 2:
+    inner, eps = library_model(module), torch.finfo(working_dtype(module)).eps
+    ahead = None if weightless else _lookahead(module, final)
+    causal = ahead is not None and ahead <= 1e-6 and feed.kind != "seq2seq"
+    # Rounding can differ between rows, so a generator's word is taken unless it clearly looks ahead.
+    generates = inner and inner.can_generate() and (ahead or 0) <= max(1e-4, 16 * eps)
+    if pooled:
         feed = replace(feed, kind="classifier")
-    elif feed.kind != "seq2seq" and not (causal or (inner and inner.can_generate())):
+    elif feed.kind != "seq2seq" and not (causal or generates):
         feed = replace(feed, kind="masked")
-    config = getattr(inner, "config", None)
-    context = (
-        getattr(config, "max_position_embeddings", None) if config else min(flow.position_tables, default=0)
-    )
+    tables = (size for size, used in flow.position_tables if used == len(rows[0]))
+    context = getattr(inner.config, "max_position_embeddings", None) if inner else min(tables, default=0)
     return Anatomy(
         root=model.path,
         feed=feed,
@@ -72,11 +81,12 @@ def probe(model: Any, tokenizer: Any, example: Any, parts: Parts, weightless: bo
         width=final.shape[-1],
         logits=logits.route,
         outputs=logits.tensor.shape[-1],
-        exit=_exit(locator, last) or layers[-1].output,
-        unembedding=_unembedding(locator, last, logits),
+        exit=find_exit(locator, last) or layers[-1].output,
+        unembedding=None if pooled else find_unembedding(locator, last, logits),
         bare_logits=origin(logits.node).matrix,
         causal=causal,
-        gelus=() if weightless else _gelus(locator),
+        chained=not bypasses.cross_blocks(flow, stacks[0]),
+        gelus=() if weightless else find_gelus(locator),
         fused=any(isinstance(part, torch.nn.MultiheadAttention) for part in module.modules()),
         positions=_length(stacks[0][0], len(rows)) if rows.is_floating_point() else None,
         vocabulary=next((node.table for node in flow.nodes if node.table), None),
@@ -85,9 +95,7 @@ def probe(model: Any, tokenizer: Any, example: Any, parts: Parts, weightless: bo
     )
 
 
-def _record(
-    module: torch.nn.Module, feed: Feed, rows: torch.Tensor, weightless: bool
-) -> tuple[Dataflow, Any]:
+def _record(module: torch.nn.Module, feed: Feed, rows: torch.Tensor, weightless: bool) -> Dataflow:
     first, flow = next(module.parameters()), Dataflow(len(rows))
     device = first.device if weightless or not first.is_meta else torch.device("cpu")
     with (
@@ -98,95 +106,39 @@ def _record(
         fed = rows.to(device, first.dtype if rows.is_floating_point() else None, copy=True)
         decoder = torch.full((len(rows), _DECODER_TOKENS), feed.decoder_start or 0, device=device)
         args, kwargs = call_arguments(feed, fed, decoder)
+        before = None if weightless else _random_state(device)
         try:
-            return flow, flow.record(module, (fed, decoder), lambda: module(*args, **kwargs))
+            flow.record(module, (fed, decoder), lambda: module(*args, **kwargs))
         except Exception as error:
             raise CasebookError(
                 f"The model failed on a batch of shape {tuple(rows.shape)} ({type(error).__name__}: "
                 f"{error}). It must run on one tensor, with the batch first. Give an input that it takes as "
                 "example=."
             ) from error
+        if before is not None and not torch.equal(before, _random_state(device)):
+            once, again = ([tensor for _, tensor in tensors_in(module(*args, **kwargs))] for _ in range(2))
+            if not all(map(torch.equal, once, again)):
+                raise CasebookError(
+                    "The model is random even in eval mode, so no two runs can be compared. Look for a "
+                    "dropout that ignores self.training, such as dropout_p= in "
+                    "scaled_dot_product_attention."
+                )
+    return flow
 
 
-def _logits(root: Call, output: Any) -> Slot:
-    slots = [slot for slot in root.outputs if slot.tensor.is_floating_point() and slot.tensor.ndim > 1]
-    if not slots:
-        raise CasebookError(f"The model returns a {type(output).__name__} that holds no tensor of logits.")
-    return next((slot for slot in slots if slot.route == ("logits",)), slots[0])
+def _random_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-def _is_causal(module: torch.nn.Module, final: torch.Tensor) -> bool:
+def _lookahead(module: torch.nn.Module, final: torch.Tensor) -> float:
+    """How much the first position moves, relatively, when the end of the input changes."""
     start = final[:, 0].float()
     if not start.isfinite().all():
         raise CasebookError(
             f"The model gives non-finite values in {working_dtype(module)}. Load it in float32."
         )
-    return bool((start[0] - start[-1]).abs().max() <= 1e-6 * start.abs().max())
+    return float((start[0] - start[-1]).abs().max() / start.abs().max().clamp(min=1e-30))
 
 
 def _length(block: Block, rows: int) -> int:
     return block.input.tensor.shape[:2].numel() // rows
-
-
-def _exit(locator: Locator, last: Block) -> Point | None:
-    """The input of the one module that takes the last block's output, which is past any hook on the block."""
-    source = origin(last.output.node)
-    users = [
-        node
-        for node in locator.flow.nodes
-        if node.time > last.call.end and origin(node) is not source and source in map(origin, node.parents)
-    ]
-    for call in locator.flow.calls:
-        takes = call.start > last.call.end and call.inputs and origin(call.inputs[0].node) is source
-        if takes and all(call.holds(node.time) for node in users):
-            return locator.point(call, call.inputs[0], last.output.tensor.shape)
-    return None
-
-
-def _unembedding(locator: Locator, last: Block, logits: Slot) -> Point | None:
-    tail = [node for node in locator.flow.nodes if node.time > last.call.end]
-    final = [
-        node
-        for node in tail
-        if node.matrix and logits.node in downstream([node], tail, lambda later: later.matrix)
-    ]
-    call = common_call(final) if final else None
-    if call is None or call.start < last.call.end or len(call.inputs) != 1:
-        return None
-    point = locator.point(call, call.inputs[0], last.output.tensor.shape)
-    return point if point and point.layout == "rows" else None
-
-
-def _gelus(locator: Locator) -> tuple[tuple[Point, Point | None], ...]:
-    found = []
-    for call in locator.flow.calls:
-        module = call.module
-        if any(True for _ in module.children()) or any(True for _ in module.parameters()):
-            continue
-        simple = locator.runs[module] == len(call.inputs) == len(call.outputs) == 1
-        if simple and any(node.op == "tanh" for node in locator.flow.within(call)) and _is_gelu(module):
-            gelu = Point(f"{locator.path(call)}.input", call.inputs[0].route, call.start)
-            found.append((gelu, _sole_feeder(locator, call)))
-    return tuple(found)
-
-
-def _sole_feeder(locator: Locator, gelu: Call) -> Point | None:
-    product = origin(gelu.inputs[0].node)
-    call = product.call
-    if product.op not in ("linear", "addmm") or call is None or call.parent is None or call.holds(gelu.start):
-        return None
-    nodes = locator.flow.within(call.parent)
-    users = [node for node in nodes if origin(node) is not product and product in map(origin, node.parents)]
-    alone = sum(node.matrix for node in locator.flow.within(call)) == 1 and call.parent is gelu.parent
-    if not (alone and all(gelu.holds(node.time) for node in users)):
-        return None
-    return locator.point(call, call.inputs[0], call.inputs[0].tensor.shape)
-
-
-def _is_gelu(module: torch.nn.Module) -> bool:
-    grid = torch.linspace(-20, 20, 162, dtype=torch.float64).view(1, 1, -1)
-    exact = torch.nn.functional.gelu(grid, approximate="tanh")
-    try:
-        return torch.allclose(module.forward(grid), exact, rtol=0, atol=1e-7)
-    except (TypeError, RuntimeError):
-        return False  # It takes other arguments or shapes, so it is something else.

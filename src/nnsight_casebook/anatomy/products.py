@@ -30,7 +30,7 @@ class Product:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.axes: list[int] | None = None
         if name_of(function) == "einsum":
-            self.operands = tuple(args[1] if len(args) == 2 else args[1:])
+            self.operands: tuple[torch.Tensor, ...] = tuple(args[1] if len(args) == 2 else args[1:])
             self._read_equation(args[0], *self.operands)
         else:
             self.slots = _OPERANDS.get(name_of(function), ((0, "input"), (1, "other")))
@@ -45,6 +45,9 @@ class Product:
         (summed,) = (axis for axis in first if axis not in result)
         (down,) = (axis for axis in first if axis not in second)
         (across,) = (axis for axis in second if axis not in first)
+        if result.index(across) < result.index(down):  # Queries come before keys, and before features.
+            left, right, first, second, down, across = right, left, second, first, across, down
+            self.operands = left, right
         self.left = left.permute([first.index(axis) for axis in (*batch, down, summed)])
         self.right = right.permute([second.index(axis) for axis in (*batch, summed, across)])
         self.axes = [[*batch, down, across].index(axis) for axis in result]

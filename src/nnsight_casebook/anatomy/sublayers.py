@@ -6,6 +6,7 @@ import torch
 
 from ..errors import CasebookError
 from ..sites import INSIDE_HEAD, PARTS
+from . import bypasses
 from .blocks import Block
 from .dataflow import Call, Dataflow, Mix, Node, Slot, common_call, downstream
 from .parts import Core, Layer, Parts
@@ -52,6 +53,7 @@ class LayerFinder:
         self.missing.update(dict.fromkeys(("cross", "cross_heads"), "it has no cross-attention"))
         self.tokenwise: list[tuple[Point, Point]] = []
         self.claimed: set[Node] = set()
+        self.writing: set[Node] = set()
 
     def find(self, stack: int) -> Layer:
         block = self.block
@@ -83,6 +85,7 @@ class LayerFinder:
             cores,
             tokenwise,
             self._readers(cores),
+            not bypasses.past_parts(block, self.writing),
         )
 
     def _point(self, call: Call, slot: Slot, heads: int = 1) -> Point | None:
@@ -100,6 +103,7 @@ class LayerFinder:
         if (slot := self._contribution(call)) and (point := self._point(call, slot)):
             self.points[part] = point
             self.claimed.add(slot.node)
+            self.writing.add(slot.node)
             entering = self._point(call, call.inputs[0]) if len(call.inputs) == 1 else None
             mixing = any(call.holds(mix.node.time) for mix in self.locator.flow.mixes)
             if entering and entering.layout == point.layout == "rows" and not mixing:
@@ -130,6 +134,8 @@ class LayerFinder:
             point = self._point(projection, projection.inputs[0], sum(mix.shape[1] for mix in mixes))
             if point and self._heads_are_slices(point, projection.inputs[0], mixes, between):
                 self.points[heads] = point
+        if heads in self.points:
+            self.writing.update(nodes)
         # Several calls are one layer's heads only if they end up side by side.
         if len(cores) == len(mixes) and (len(cores) == 1 or heads in self.points):
             return cores
@@ -152,7 +158,11 @@ class LayerFinder:
         call = common_call([*mix.scores, mix.node])
         if self.locator.runs[call.module] != 1:
             return None
-        scores = call.product_times.index(mix.scores[0].time) if len(mix.scores) == 1 else None
+        scores = (
+            call.product_times.index(mix.scores[0].time)
+            if not bypasses.past_product(self.block, mix)
+            else None
+        )
         mixing = call.product_times.index(mix.node.time)
         weights = (slot.route for slot in call.outputs if slot.node.softmaxed and slot.tensor.ndim == 4)
         return Core(self.locator.path(call), scores, mixing, mix.shape[1], mix.node.time, next(weights, None))
@@ -162,29 +172,24 @@ class LayerFinder:
             self.missing.update(dict.fromkeys(INSIDE_HEAD, "it computes its heads in several calls"))
         elif cores:
             names = INSIDE_HEAD if cores[0].scores_call is not None else ("v", "pattern")
-            self.missing.update(dict.fromkeys(("q", "k"), "its scores are a sum of several products"))
+            self.missing.update(
+                dict.fromkeys(("q", "k"), "its scores are not one plain product of queries and keys")
+            )
             self.points.update({name: cores[0].point(name) for name in names})
 
     def _readers(self, cores: tuple[Core, ...]) -> tuple[tuple[Point, int], ...]:
-        heads, block, found = self.points.get("heads"), self.block, []
+        heads, block, flow, found = self.points.get("heads"), self.block, self.locator.flow, []
         if heads is None or heads.layout != "rows" or not cores:
             return ()
-        for node in block.nodes:
-            call = node.call
-            if not (
-                node.matrix and call and call.end < heads.order and len(call.inputs) == len(call.outputs) == 1
-            ):
+        for call in self.calls:
+            lone = call.end < heads.order and len(call.inputs) == len(call.outputs) == 1
+            if not lone or [*call.module.children()] or not any(node.matrix for node in flow.within(call)):
                 continue
-            around = downstream([node], block.nodes, lambda later: later in self.claimed)
-            point = self._point(call, call.inputs[0])
-            if (
-                point
-                and point.layout == "rows"
-                and block.output.node not in around
-                and not [*call.module.children()]
-            ):
-                found.append((point, call.outputs[0].tensor.shape[-1]))
-        return tuple(dict.fromkeys(found))
+            point, (made,) = self._point(call, call.inputs[0]), call.outputs
+            shaped = point and point.layout == "rows" and made.tensor.shape[:-1] == self.shape[:-1]
+            if point and shaped and not bypasses.past_heads(flow, block, made.node, self.claimed):
+                found.append((point, made.tensor.shape[-1]))
+        return tuple(found)
 
     def _named(self, name: str) -> Call | None:
         """The named module's call. Blocks of other kinds may lack it, as long as one block has it."""
@@ -204,8 +209,15 @@ class LayerFinder:
         heads = self.parts.heads or seen
         point = self._point(call, call.inputs[0], heads) if heads else None
         between = downstream([mix.node for mix in mixes], self.block.nodes, lambda node: node.matrix)
-        if not point or (
-            seen and (heads != seen or not self._heads_are_slices(point, call.inputs[0], mixes, between))
+        # With no softmax to go by, it must at least be a projection that comes after some mixing.
+        inner, before = self.locator.flow.within(call), (n for n in self.block.nodes if n.time < call.start)
+        projects = not any(node.products or node in between for node in inner if not node.matrix) and any(
+            node.matrix for node in before
+        )
+        if not point or not (
+            heads == seen and self._heads_are_slices(point, call.inputs[0], mixes, between)
+            if mixes
+            else projects
         ):
             raise CasebookError(
                 f"The input of {self.locator.path(call)} is not {heads or 'a known number of'} heads side by "

@@ -196,6 +196,11 @@ def _fill(
 ) -> None:
     """Write each row's source over its real tokens, lined up at the last prompt token."""
     site, head, (counted, totals) = visit.site, visit.site.head or 0, visit.counted()
+    if visit.following and site.position is None:
+        raise CasebookError(
+            f"{site} takes in the positions of this task's answers, which have several tokens, and a record "
+            f"has only the prompts'. Use book.recovery or book.diagnose, or one position: '{site.at(-1)}'."
+        )
     index = visit.index()
     keys = visit.scene.tokens(visit.stack, visit.step).real[visit.rows]
     for row, (value, length) in enumerate(zip(values, lengths, strict=True)):
@@ -205,7 +210,7 @@ def _fill(
             generated = visit.step if len(value) >= length + visit.step else 0
             taken = torch.tensor([site.position + (length + generated if site.position < 0 else 0)])
         else:
-            at = ((counted[row] >= 0) & (counted[row] < totals[row])).nonzero()[:, 0]
+            at = (counted[row] >= 0).nonzero()[:, 0]
             taken = counted[row, at] + length - own
         misfit = site.part == "pattern" and value.shape[-1] != int(keys[row].sum())
         if (

@@ -1,5 +1,6 @@
 """Prompts for the observers: the user's own, or those of an open trace."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import internals
+from ..anatomy.feeding import library_model
 from ..anatomy.parts import Anatomy
 from ..errors import CasebookError
 from ..task import Prompt, Task, as_prompts
@@ -82,6 +84,11 @@ class Scene:
     def __init__(self, run: internals.OpenRun, subject: Subject) -> None:
         self.run, self.anatomy = run, subject.anatomy
         args, kwargs = run.inputs()
+        forward = type(library_model(subject.module) or subject.module).forward
+        kwargs = {**dict(zip(list(inspect.signature(forward).parameters)[1:], args, strict=False)), **kwargs}
+        rules = kwargs.get("generation_config") or getattr(subject.module, "generation_config", None)
+        ends = kwargs.get("eos_token_id", getattr(rules, "eos_token_id", None))
+        self.ends = torch.as_tensor([] if ends is None else ends, dtype=torch.long).cpu()
         self.inputs = _main_input(self.anatomy, args, kwargs)
         if not isinstance(self.inputs, torch.Tensor):
             raise CasebookError(
@@ -130,6 +137,13 @@ class Scene:
         if known and len(known[0]) == len(self.inputs):
             return self.prompts[stack].extended(torch.cat(known, dim=1), step)
         return self.prompts[stack].extended(None, step) if step else self.prompts[stack]
+
+    def living(self, stack: int, step: int) -> Tokens:
+        """The same, where what a row is fed from its end-of-text token on counts as padding."""
+        tokens = self.tokens(stack, step)
+        if step and tokens.ids is not None:
+            tokens.real[:, -step:] = torch.isin(tokens.ids[:, -step:], self.ends).cumsum(1) == 0
+        return tokens
 
     def check(self, tensor: torch.Tensor, tokens: Tokens, step: int) -> None:
         """Refuse a [row, position, ...] tensor that doesn't line up with the trace's input."""

@@ -32,7 +32,13 @@ class Record:
         if isinstance(site.position, str):
             raise CasebookError(f"{site}: only a task has named positions. Give an index.")
         at = slice(None) if site.position is None else site.position
-        return [value[at, site.head or 0] for value in self.of(site.key)]
+        try:
+            return [value[at, site.head or 0] for value in self.of(site.key)]
+        except IndexError:
+            sizes = [tuple(value.shape[:2]) for value in self.of(site.key)]
+            raise CasebookError(
+                f"{site} is outside this record, whose (positions, heads) are {sizes}."
+            ) from None
 
     def __repr__(self) -> str:
         return f"Record of {self.prompts} prompt(s): {', '.join(sorted({part for _, part in self.values}))}"
@@ -59,6 +65,8 @@ class Record:
                 if step:
                     continue  # Its rows grow longer with each step.
                 value = value[..., : len(real)][..., real]
+            if step and not real[-1]:
+                continue  # This row's generation has ended.
             if step:
                 self.values[key][row] = torch.cat(
                     [self.values[key][row][: lengths[row] + step - 1], value[-1:]]

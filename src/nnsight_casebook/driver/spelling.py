@@ -46,7 +46,7 @@ class Speller:
                 )
             return prompt
         if isinstance(prompt, str):
-            moved = continued and anatomy.feed.kind == "causal"
+            moved = continued and anatomy.feed.kind in ("causal", "classifier") and self.predicts_tokens()
             prompt = self._prompt_tokens(prompt.removesuffix(" ") if moved else prompt, where)
         if not prompt:
             raise CasebookError(f"{where} is empty once tokenized. Fill it in or drop the row.")

@@ -58,7 +58,7 @@ class Watch:
             tap_attention(self.run, self.subject.anatomy)
 
         def hear(step: int, value: Any) -> None:
-            tensor, tokens = view(point, value, len(self.scene.inputs)), self.scene.tokens(stack, step)
+            tensor, tokens = view(point, value, len(self.scene.inputs)), self.scene.living(stack, step)
             self.scene.check(tensor, tokens, step)
             listener(step, tensor[self.rows].detach(), tokens.of(self.rows))
 

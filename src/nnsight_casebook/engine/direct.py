@@ -51,6 +51,12 @@ def components(anatomy: Anatomy) -> list[Key]:
     keys: list[Key] = []
     for index, layer in enumerate(anatomy.layers):
         if layer.stack == anatomy.layers[-1].stack:
+            if not layer.accounted:
+                raise CasebookError(
+                    f"Something in layer {index} writes to the residual stream besides the attention and "
+                    "the MLP that were found, so their direct effects would take in its work. print(book) "
+                    "shows the parts."
+                )
             choices = (["resid"] * (not keys), ["heads", "attn"], ["cross_heads", "cross"], ["mlp"])
             found = (next((part for part in parts if part in layer.points), None) for parts in choices)
             keys += [(index, part) for part in found if part]

@@ -99,7 +99,7 @@ def copying_sums(
 
 def scale_sums(real: torch.Tensor, layer: int, first: int, seen: Seen, rows: slice) -> Reading:
     """The scale, and sums over the [row, query] real queries that have a choice of keys."""
-    if seen.scale is None:
+    if seen.scale is None or torch.as_tensor(seen.scale).numel() not in (1, seen.pattern.shape[1]):
         return {}
     queries, logits = seen.queries[rows].detach().float(), seen.logits.detach().float()
     heads, size = queries.shape[1], queries.shape[-1]

@@ -58,7 +58,7 @@ def capture(rig: Rig, inputs: torch.Tensor, index: torch.Tensor, ledger: Ledger)
         logits = program.run(inputs)
         stacked = torch.stack([state.to(states[-1]) for state in states])[..., 0, :]
         if whole:
-            return States(stacked, logits, torch.arange(len(inputs)), inputs), []
+            return States(stacked, logits.flatten(1), torch.arange(len(inputs)), inputs), []
         places = torch.arange(index.numel()).view(index.shape)[:, -checked.shape[1] :].flatten()
         logits = logits if narrowed else at_positions(logits, checked)
         return States(stacked.flatten(1, 2)[:, :, None], logits.flatten(0, 1), places), []

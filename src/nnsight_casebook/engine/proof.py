@@ -108,6 +108,8 @@ def _ruled_out(rig: Rig) -> dict[str, str]:
     anatomy, reasons = rig.anatomy, {}
     if not (anatomy.causal and anatomy.feed.cache_keyword and all(layer.cores for layer in anatomy.layers)):
         reasons["prefix"] = "the model has no causal cache of keys and values"
+    if not anatomy.chained:
+        reasons["skip"] = "blocks share more than the residual stream"
     if anatomy.feed.kind == "seq2seq":
         reasons["skip"] = "the decoder needs its encoder"
     if anatomy.feed.kind == "classifier":

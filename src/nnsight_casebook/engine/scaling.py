@@ -67,10 +67,18 @@ class Factors:
             return Factor()
         if _is_constant(second):
             second = second.detach().float().reshape(-1).cpu() if isinstance(second, torch.Tensor) else second
+            if isinstance(second, torch.Tensor) and not second.is_meta and (second == second[0]).all():
+                second = float(second[0])
             scale = factor.scale / second if dividing else factor.scale * second
             return Factor(scale, factor.gain, factor.live)
         # Tables with an axis for positions are rotary; those without are a norm's learned weights.
-        rotary = second.ndim > 2 and not dividing and factor.live and not second.is_meta
+        rotary = (
+            second.is_floating_point()
+            and second.ndim > 2
+            and not dividing
+            and factor.live
+            and not second.is_meta
+        )
         return Factor(factor.scale, factor.gain * float(second.abs().max())) if rotary else factor
 
 
