@@ -188,4 +188,5 @@ def test_keys_and_values_that_layers_share_rule_out_skipping(usual, free_passes)
             )
         )
     same(found[0].patched, found[1].patched)
+    assert found[0].recovery.notnull().all()
     assert found[0].data.attrs["shortcuts_dropped"]["skip"] == "blocks share more than the residual stream"

@@ -65,7 +65,8 @@ class LayerFinder:
         self.points["resid"] = entering
         from_input = downstream([block.input.node], block.nodes, lambda node: False)
         mixes = [mix for mix in self.locator.flow.mixes if block.call.holds(mix.node.time)]
-        own = [mix for mix in mixes if mix.values in from_input]
+        # Only a decoder attends across; elsewhere, values from outside are shared with an earlier layer.
+        own = [mix for mix in mixes if not stack or mix.values in from_input]
         cores = self._find_attention(own, "heads", "attn") if own else ()
         if crossing := [mix for mix in mixes if mix not in own]:
             self._find_attention(crossing, "cross_heads", "cross")
