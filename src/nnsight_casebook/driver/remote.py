@@ -1,7 +1,6 @@
 """Send an engine call to NDIF as one request."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,7 +30,7 @@ def prepare(model: Any, distributed: bool) -> None:
 
 def early_factors(rig: Rig, scales: bool) -> dict[str, float]:
     """What each layer multiplies queries and keys by before attention, from a run with no weights."""
-    program, factors = Program(replace(rig, model=internals.without_edits(rig.model)), 1), dict[str, float]()
+    program, factors = Program(rig.unedited(), 1), dict[str, float]()
     program.scales = True
 
     def note(path: str, seen: Seen) -> None:

@@ -1,6 +1,6 @@
 """Each component's direct effect on a logit: the model made linear by holding its norms still."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -123,7 +123,7 @@ def token_directions(rig: Rig, tokens: torch.Tensor) -> dict[int, torch.Tensor]:
     """For each layer, [token, head, feature]: the direction in a head's output that raises that logit."""
     count = len(tokens)
     inputs, reads = rig.anatomy.example[:1].expand(count, 1), torch.zeros(count, 1, dtype=torch.long)
-    unedited = replace(rig, model=internals.without_edits(rig.model))  # They may need a whole prompt.
+    unedited = rig.unedited()  # They may need a whole prompt.
     program, asked = Program(unedited, count), tokens[:, None]
     # A direction doesn't depend on what the heads and MLPs write, so their weights needn't be read at all.
     for layer in rig.anatomy.layers:

@@ -46,7 +46,7 @@ def observe(
             program.at(
                 core.order, partial(observe_source, rig, core, early[core.path], partial(note, index, first))
             )
-    program.run(inputs, decoder, until=core.point("seen").order)
+    program.run(inputs, decoder, until=core.order + 0.5)
     return readings
 
 

@@ -1,7 +1,6 @@
 """Read residual states through the model's own tail."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -70,7 +69,7 @@ class Tail:
     """The model from its last block on."""
 
     def __init__(self, rig: Rig, with_edits: bool) -> None:
-        self.rig = rig if with_edits else replace(rig, model=internals.without_edits(rig.model))
+        self.rig = rig if with_edits else rig.unedited()
         self.with_edits = with_edits
         self.weights = unembedding_weights(rig) if rig.anatomy.bare_logits else None
 

@@ -1,5 +1,6 @@
 """One forward pass through an nnsight trace, with steps that read, write and skip along the way."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ from .kernels import FastProducts, gelu_tanh
 Edit = Callable[[torch.Tensor], torch.Tensor | None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rig:
     """A model, and the limits within which to run it."""
 
@@ -34,6 +35,11 @@ class Rig:
     """The user has edits or hooks on it, which may depend on anything."""
     local: bool
     """Its weights are in this process, so that function modes fire and weights can be read."""
+
+    def unedited(self) -> "Rig":
+        plain = copy.copy(self)
+        plain.model = internals.without_edits(self.model)
+        return plain
 
 
 class Program:
@@ -148,6 +154,10 @@ class Program:
         elif rig.local and not rig.customized:
             # The user's edits wait for the rest of the pass, and NDIF's sandbox doesn't outlive a stop.
             internals.stop()
+        elif not rig.customized and rig.anatomy.unembedding and until < rig.anatomy.unembedding.order:
+            self._edit(
+                rig.anatomy.unembedding, lambda states: states[:1, -1:]
+            )  # Or all logits would be sent.
 
     def _edit(self, point: Point, edit: Edit) -> None:
         value = internals.read(point.location)

@@ -78,7 +78,9 @@ class Sweep:
         anatomy, first = self.rig.anatomy, self.first
         starts = np.array([min((site.layer for site in one.sites), default=0) for one in self.variants])
         latest = self.trials.reads.min(1).values.numpy() * ("prefix" in allowed)
-        kinds = [(one.base, one.source, one.receivers, one.jitter, one.action) for one in self.variants]
+        kinds = [
+            (one.base, one.source, _names(one.receivers), one.jitter, one.action) for one in self.variants
+        ]
         overhead = int(PASS_COST[self.rig.accelerated] * max(1.0, (768 / anatomy.width) ** 2))
         batches: list[Batch] = []
         for kind in dict.fromkeys(kinds):
@@ -208,6 +210,10 @@ class Sweep:
                     at = place[batch.trials[rows]]
                     masks[site.key][rows[at >= 0], at[at >= 0], site.head or 0] = True
         return masks
+
+
+def _names(sites: Sequence[Site] | None) -> tuple[str, ...] | None:
+    return None if sites is None else tuple(map(str, sites))
 
 
 def _overwrite(
