@@ -15,7 +15,7 @@ from .jobs import MODELS, TARGETS, Job, make_inputs, wide
 from .timing import Timing, time_jobs
 
 AGREEMENT = 2e-3
-"""Of the largest value compared."""
+"""Of the largest value compared, or of 1: float32 rounding alone moves Pythia's logits by about 1e-3."""
 
 
 def in_fresh_process(tool: str, jobs: list[Job], options: argparse.Namespace) -> dict[Job, Timing]:
@@ -41,7 +41,7 @@ def compare(jobs: list[Job], options: argparse.Namespace) -> list[dict[str, Any]
         others = {peer: timings[job] for peer, timings in theirs.items() if job in timings}
         rows += [row] * (not others)
         for peer, other in others.items():
-            error = np.nanmax(np.abs(own.values - other.values)) / np.nanmax(np.abs(other.values))
+            error = np.nanmax(np.abs(own.values - other.values)) / np.nanmax(np.abs(other.values), initial=1)
             figures = {
                 "peer s": other.seconds,
                 "peer MB": other.peak >> 20,

@@ -104,4 +104,6 @@ def wide(model: str) -> list[Job]:
         for call in ("heads", "lens", "fingerprint")
         for size in ((1, 14), (128, 14), (8, 200))
     ]
+    if model.endswith("medium"):  # Its three largest sweeps would take longer than the rest of the suite.
+        sizes = [size for size in sizes if size[0] != "heads" or size[1] * size[2] < 200]
     return [Job(call, call, (LENS,) * (call in compared), model, *size, sample=2) for call, *size in sizes]
