@@ -7,9 +7,15 @@ import nnsight
 import numpy as np
 import torch
 import zoo
+from numpy.testing import assert_allclose
 from plain import Plain
 
 from nnsight_casebook import Casebook, Task
+
+
+def same(found, expected):
+    found = found.detach().cpu() if isinstance(found, torch.Tensor) else found
+    assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
 
 
 def wrap(name, module):

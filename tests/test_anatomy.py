@@ -9,18 +9,13 @@ import pytest
 import torch
 import transformers
 import zoo
-from cases import as_task, make_pairs, open_book, open_case, wrap
-from numpy.testing import assert_allclose
+from cases import as_task, make_pairs, open_book, open_case, same, wrap
 from plain import Plain
 from torch import nn
 
 from nnsight_casebook import Casebook, CasebookError, Parts, Task
 
 IDS = [5, 6, 7, 8, 9]
-
-
-def same(found, expected):
-    assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
 
 
 def bare(module, **options):

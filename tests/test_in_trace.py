@@ -5,19 +5,13 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from cases import as_task, make_pairs, open_case, text, wrap
-from numpy.testing import assert_allclose
+from cases import as_task, make_pairs, open_case, same, text, wrap
 from plain import Plain
 
 from nnsight_casebook import Casebook, CasebookError
 
 LONG, SHORT, OTHER = [5, 9, 7, 5, 9, 8, 7], [11, 12, 11, 13], [21, 22, 23, 24, 25, 26, 27]
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
-
-
-def same(found, expected):
-    found = found.detach().cpu() if isinstance(found, torch.Tensor) else found
-    assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
 
 
 # Fused and eager attention, grouped queries, a flattened MLP, in-place sums, and tuples from blocks.

@@ -5,17 +5,12 @@ import pytest
 import torch
 import transformers
 import zoo
-from cases import open_case
-from numpy.testing import assert_allclose
+from cases import open_case, same
 from torch import nn
 
 from nnsight_casebook import Casebook, CasebookError, Parts, Task
 
 IDS = [5, 6, 7, 8, 9]
-
-
-def same(found, expected):
-    assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.fixture(scope="module")

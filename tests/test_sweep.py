@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from cases import as_task, make_pairs, open_book, open_case
+from cases import as_task, make_pairs, open_book, open_case, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -20,10 +20,6 @@ from nnsight_casebook.engine.program import Program
 from nnsight_casebook.engine.proof import SHORTCUTS
 
 HEAD = [(1, "heads", 2, None)]
-
-
-def same(found, expected):
-    assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.fixture(scope="module")

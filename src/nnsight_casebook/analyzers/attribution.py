@@ -10,15 +10,13 @@ from ..driver.prompts import in_batches, spell_prompts
 from ..driver.subject import Subject
 from ..engine.direct import components, linearize
 from ..engine.program import Program, rows_that_fit
-from .targets import Targets, is_text, of_task
+from .targets import Targets, of_task
 
 
 def logit_attribution(subject: Subject, prompts: Any, target: Any, foil: Any) -> xr.Dataset:
     subject.refuse_remote("Direct logit attribution")
     target, foil = of_task(prompts, target, foil)
-    given, inputs = spell_prompts(subject, prompts)
-    if is_text(target, len(given)):
-        given, inputs = spell_prompts(subject, prompts, continued=True)
+    given, inputs = spell_prompts(subject, prompts, target)
     rig, anatomy, speller = subject.rig(), subject.anatomy, subject.speller
     targets, keys = Targets(speller, given, target, foil), components(anatomy)
     reads = torch.tensor([speller.reads(prompt, f"Row {row}")[:1] for row, prompt in enumerate(inputs)])

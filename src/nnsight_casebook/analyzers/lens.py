@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,13 @@ from ..engine.lens import States, decode, lens, lens_points
 from ..engine.program import rows_that_fit
 from ..engine.proof import Ledger
 from .lens_table import LensTable, Request
-from .targets import is_text, of_task
+from .targets import of_task
 
 
 def logit_lens(subject: Subject, prompts: Any, request: Request) -> xr.Dataset:
     target, foil = of_task(prompts, request.target, request.foil)
-    request = Request(**{**vars(request), "target": target, "foil": foil})
-    given, inputs = spell_prompts(subject, prompts)
-    if is_text(target, len(given)):
-        given, inputs = spell_prompts(subject, prompts, continued=True)
+    request = replace(request, target=target, foil=foil)
+    given, inputs = spell_prompts(subject, prompts, target)
     rig, speller, kind = subject.rig(), subject.speller, subject.anatomy.feed.kind
     lengths = [1 if kind == "seq2seq" else speller.length(prompt) for prompt in inputs]
     reader, ledger = LensTable(subject, request, given, inputs, lengths), Ledger(rig, subject.shortcuts)

@@ -21,10 +21,6 @@ def of_task(prompts: Any, target: Any, foil: Any) -> tuple[Any, Any]:
     )
 
 
-def is_text(target: Any, count: int) -> bool:
-    return target is not None and isinstance(as_answers(target, count, "target")[0], str)
-
-
 class Targets:
     """For each prompt four tokens: the target, the foil, and each as it would be with a space in front."""
 

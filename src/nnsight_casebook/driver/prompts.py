@@ -12,19 +12,20 @@ from .. import internals
 from ..anatomy.feeding import library_model
 from ..anatomy.parts import Anatomy
 from ..errors import CasebookError
-from ..task import Prompt, Task, as_prompts
+from ..task import Prompt, Task, as_answers, as_prompts
 from .subject import Subject
 
 
 def spell_prompts(
-    subject: Subject, prompts: Any, continued: bool = False
+    subject: Subject, prompts: Any, target: Any = None
 ) -> tuple[tuple[Prompt, ...], list[torch.Tensor]]:
-    """The prompts as given, and as the model's inputs. A task stands for its clean prompts."""
+    """The prompts as given, and as inputs for a target to follow. A task stands for its clean prompts."""
     given = prompts.clean if isinstance(prompts, Task) else as_prompts(prompts, "prompt")
     if not given:
         raise CasebookError("There are no prompts. Give at least one.")
     speller = subject.speller
     speller.check_unpadded(given, "prompt")
+    continued = target is not None and isinstance(as_answers(target, len(given), "target")[0], str)
     return given, [
         speller.prompt(prompt, f"Row {row}: prompt", continued) for row, prompt in enumerate(given)
     ]
