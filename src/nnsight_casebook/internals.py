@@ -78,6 +78,10 @@ def onednn_linear(
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, activation, [], form)
 
 
+def onednn_add_linear(total: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.binary(inputs, total, weight, None, "add")
+
+
 def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:
     """Take one mode off torch's stack, wherever it is: a trace's blocks don't nest as ``with`` does."""
     stack = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]

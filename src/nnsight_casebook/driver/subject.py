@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
 from numbers import Integral
 from typing import Any
@@ -18,6 +19,7 @@ from ..engine.program import Rig
 from ..engine.proof import SHORTCUTS
 from ..errors import CasebookError, unknown
 from . import remote
+from .heap import keep_freed_memory
 from .ranks import Ranks
 from .spelling import Speller
 
@@ -110,6 +112,7 @@ class Subject:
         with self.ranks.together() if self.ranks else nullcontext():
             self.refuse_in_trace(call)
             self.look()
+            keep_freed_memory()
             with resting(self.module):
                 yield
 
@@ -147,11 +150,13 @@ class Subject:
             else str(working_dtype(self.module)).removeprefix("torch."),
             "device": "NDIF" if self.remote else ", ".join(devices),
             "edits": len(internals.edits_of(self.model)),
-            "versions": {
-                package: version(package)
-                for package in ("nnsight-casebook", "nnsight", "torch", "transformers")
-            },
+            "versions": dict(_versions()),
         }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("nnsight-casebook", "nnsight", "torch", "transformers")}
 
 
 def require_count(value: Any, name: str, least: int = 1) -> None:

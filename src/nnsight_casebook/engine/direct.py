@@ -77,7 +77,7 @@ def linearize(
 ) -> Linearized:
     """For [row, token] tokens at each row's read position. A token of -1 is the model's own choice."""
     rig, values = program.rig, dict[Key, torch.Tensor]()
-    program.fast = not rig.accelerated
+    program.use_fast_products()
     for key in components(rig.anatomy):
         program.on(rig.anatomy.point(key), partial(_sever, values, key))
     narrowed = not rig.customized and rig.anatomy.feed.keyword and rig.anatomy.unembedding

@@ -8,9 +8,10 @@ import torch
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ..internals import onednn_linear
+from ..internals import onednn_add_linear, onednn_linear
 
 _SMALL_WEIGHT = 1 << 15
+_DEPTH = 1024
 _FASTER_AT: dict[int, bool] = {}
 
 
@@ -43,7 +44,19 @@ def fast_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
     if torch.is_grad_enabled() and inputs.requires_grad:
         return _Linear.apply(inputs, weight.detach(), None if bias is None else bias.detach())
     with torch.no_grad():
+        return _product(inputs, weight, bias)
+
+
+def _product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    depth = inputs.shape[-1]
+    if weight.is_contiguous() or depth < 2 * _DEPTH or inputs.numel() < 64 * depth:
         return onednn_linear(inputs, weight, bias)
+    # oneDNN reads a transposed weight where it lies, and a deep one's columns outgrow the processor's cache.
+    first, *others = zip(*(part.tensor_split(depth // _DEPTH, -1) for part in (inputs, weight)), strict=True)
+    total = onednn_linear(*first, bias)
+    for part in others:
+        total = onednn_add_linear(total, *part)
+    return total
 
 
 def _suits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
@@ -53,9 +66,10 @@ def _suits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         and weight.dtype == inputs.dtype == torch.float32
         and weight.ndim == 2
         and weight.numel() >= _SMALL_WEIGHT
+        and (weight.is_contiguous() or weight.t().is_contiguous())
         and inputs.ndim > 1
         and inputs.numel() > 0
-        and (bias is None or bias.ndim == 1)
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
         and not torch.is_autocast_enabled("cpu")
         and onednn_is_faster()
     )
@@ -65,7 +79,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
         ctx.weight = weight
-        return onednn_linear(inputs, weight, bias)
+        return _product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:

@@ -82,7 +82,7 @@ class Tail:
 
     def _run(self, states: torch.Tensor, inputs: torch.Tensor | None) -> torch.Tensor:
         anatomy, program, found = self.rig.anatomy, Program(self.rig, len(states)), dict[str, torch.Tensor]()
-        program.fast = self.rig.local and not self.rig.accelerated
+        program.use_fast_products()
         if not internals.edits_of(self.rig.model):  # An edit inside a skipped block would wait for ever.
             for layer in anatomy.layers:
                 program.skip(layer)

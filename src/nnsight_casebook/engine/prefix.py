@@ -14,17 +14,21 @@ class _Prefix(DynamicLayer):
 
     def __init__(self, stored: tuple[torch.Tensor, ...], trials: torch.Tensor, cut: int, keep: bool) -> None:
         DynamicLayer.__init__(self)
+        self.stored = stored
         self.keys, self.values = (tensor[..., :cut, :] for tensor in stored)
         self.is_initialized, self.trials, self.keep = True, trials, keep
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        whole = self._join(self.keys, keys), self._join(self.values, values)
+        whole = self._join(self.stored[0], keys), self._join(self.stored[1], values)
         if self.keep:
             self.keys, self.values = whole
         return whole
 
-    def _join(self, prefix: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        return torch.cat([prefix.index_select(0, self.trials), new], dim=-2)
+    def _join(self, stored: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        # Overwriting the end copies the prefix once, where joining the two would copy it twice.
+        whole = stored.index_select(0, self.trials)
+        whole[..., self.keys.shape[-2] :, :] = new
+        return whole
 
 
 def prefix_cache(memory: Memory | None, trials: torch.Tensor, cut: int, keep: bool = False) -> Any:

@@ -99,9 +99,12 @@ class Program:
 
         self.steps.append((entering.order, 9, step))
 
-    def speed_up(self, first: int = 0) -> None:
-        """Use the faster kernels, in the blocks from ``first`` on."""
+    def use_fast_products(self) -> None:
         self.fast = self.rig.local and not self.rig.accelerated
+
+    def speed_up(self, first: int = 0) -> None:
+        """Use the faster products, and a fused GELU in the blocks from ``first`` on."""
+        self.use_fast_products()
         layers = self.rig.anatomy.layers
         start = layers[first].points["resid"].order if first < len(layers) else layers[-1].output.order
         for gelu, product in self.rig.anatomy.gelus:

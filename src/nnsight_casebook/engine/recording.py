@@ -139,7 +139,9 @@ class Recording:
         program, rows = Program(self.rig, 1), torch.tensor([trial])
         prepare(program)
         add_jitter(program, seed)
-        # The kernels don't depend on the patch, so once a baseline has proven them they may check the rest.
+        # The product assumes nothing about the model, nor the fused GELU about the patch.
+        if "kernels" in self.ledger.allowed:
+            program.use_fast_products()
         proven = self.ledger.proven["baseline"] & self.ledger.allowed & {"kernels"}
         return float(self.readout.score(self.forward(program, side, rows, proven)[0], rows))
 
