@@ -14,8 +14,6 @@ from torch import nn
 from nnsight_casebook import Casebook, Task
 from nnsight_casebook.driver import progress
 from nnsight_casebook.engine.batches import pack
-from nnsight_casebook.engine.distributions import summarize
-from nnsight_casebook.engine.kernels import _Linear
 from nnsight_casebook.engine.program import Program
 from nnsight_casebook.engine.proof import SHORTCUTS
 
@@ -237,21 +235,6 @@ def test_the_lens_ends_at_the_logits(books, name, prompt):
     assert (last.kl == 0).all()
 
 
-@given(seed=st.integers(0, 99), width=st.integers(1, 3000), size=st.integers(6, 3000))
-@settings(max_examples=25)
-def test_tiles_of_any_width_give_the_whole_distribution(seed, width, size):
-    generator = torch.Generator().manual_seed(seed)
-    logits = 8 * torch.randn(2, 3, size, generator=generator) - 100
-    tokens, logprobs = torch.randint(size, (2, 1), generator=generator), logits.double().log_softmax(-1)
-    picked = logits.gather(-1, tokens[:, None].expand(2, 3, 1))
-    tiles = [(start, logits[..., start : start + width].clone()) for start in range(0, size, width)]
-    found = summarize(tiles, picked, tokens, logprobs[:, -1:].float(), 5)
-    assert torch.equal(found["top_id"], logits.topk(5).indices)
-    assert torch.equal(found["rank"].long(), (logits > picked).sum(-1) + 1)
-    same(found["entropy"], -(logprobs.exp() * logprobs).sum(-1))
-    same(found["kl"], (logprobs[:, -1:].exp() * (logprobs[:, -1:] - logprobs)).sum(-1))
-
-
 @given(seed=st.integers(0, 999), capacity=st.integers(1, 40), overhead=st.integers(0, 99))
 def test_packing_runs_each_row_once_and_never_starts_late(seed, capacity, overhead):
     random = np.random.default_rng(seed)
@@ -358,16 +341,3 @@ def test_half_precision_measures_its_noise_and_rests_no_verdict_below_it(case, d
     assert set(data.verdict.values[abs(data.recovery) < noise]) <= {"inconclusive"}
     assert "prefix" in data.attrs["shortcuts"]
     assert half.recovery(task, "L1H1@0").verdict == "null"
-
-
-def test_the_fast_product_has_the_right_gradient():
-    generator = torch.Generator().manual_seed(0)
-    inputs, weight, bias = (
-        torch.randn(shape, generator=generator) for shape in ((2, 3, 256), (200, 256), (200,))
-    )
-    inputs.requires_grad_()
-    found, expected = (
-        torch.autograd.grad(f(inputs, weight, bias).square().sum(), inputs)[0]
-        for f in (_Linear.apply, nn.functional.linear)
-    )
-    assert_allclose(found, expected, atol=1e-2, rtol=1e-3)

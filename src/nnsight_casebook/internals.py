@@ -78,6 +78,11 @@ def onednn_linear(
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, activation, [], form)
 
 
+def onednn_pack(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    """An opaque copy, laid out as ``onednn_linear`` reads it fastest for inputs of so many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
 def onednn_add_linear(total: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise.binary(inputs, total, weight, None, "add")
 

@@ -180,6 +180,5 @@ def _translated(translate: Translate, state: torch.Tensor, layer: int) -> torch.
 
 def _labels(label: Callable[[list[int]], list[str]], ids: np.ndarray) -> np.ndarray:
     distinct, which = np.unique(np.nan_to_num(ids, nan=-1).astype(int), return_inverse=True)
-    return np.array([label([token])[0] if token >= 0 else "" for token in distinct.tolist()])[which].reshape(
-        ids.shape
-    )
+    names = [""] * int((distinct < 0).sum()) + label(distinct[distinct >= 0].tolist())
+    return np.array(names)[which].reshape(ids.shape)

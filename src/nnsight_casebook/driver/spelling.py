@@ -135,6 +135,8 @@ class Speller:
         text = self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
         if not text or "\ufffd" in text:  # A part of a character, or an id that the tokenizer lacks.
             text = self.tokenizer.convert_ids_to_tokens(token) or str(token)
+        if text.isprintable():
+            return text
         return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
     def _classes(self) -> dict[int, str]:

@@ -1,17 +1,18 @@
 """A faster float32 matrix product on CPUs where there is one, within our own runs only."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ..internals import onednn_add_linear, onednn_linear
+from ..internals import onednn_add_linear, onednn_linear, onednn_pack
 
 _SMALL_WEIGHT = 1 << 15
 _DEPTH = 1024
+_FEW_ROWS, _MANY_ROWS = 64, 256
 _FASTER_AT: dict[int, bool] = {}
 
 
@@ -47,15 +48,31 @@ def fast_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
         return _product(inputs, weight, bias)
 
 
+def linear_by_tiles(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, width: int
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """``linear`` of [row, feature] inputs, ``width`` outputs at a time, each with its first one's index."""
+    swapped = len(inputs) >= _MANY_ROWS and weight.is_contiguous() and _suits(inputs, weight, bias)
+    # oneDNN rearranges its second operand in every call. The inputs stay the same, so let it be them.
+    packed = onednn_pack(inputs, min(width, len(weight))) if swapped else None
+    for start in range(0, len(weight), width):
+        rows, offsets = weight[start : start + width], None if bias is None else bias[start : start + width]
+        if packed is None:
+            yield start, fast_linear(inputs, rows, offsets)
+        else:
+            tile = onednn_linear(rows, packed, None).t()
+            yield start, tile if offsets is None else tile.add_(offsets)
+
+
 def _product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     depth = inputs.shape[-1]
-    if weight.is_contiguous() or depth < 2 * _DEPTH or inputs.numel() < 64 * depth:
+    if weight.is_contiguous() or depth < 2 * _DEPTH or inputs.numel() < _FEW_ROWS * depth:
         return onednn_linear(inputs, weight, bias)
     # oneDNN reads a transposed weight where it lies, and a deep one's columns outgrow the processor's cache.
-    first, *others = zip(*(part.tensor_split(depth // _DEPTH, -1) for part in (inputs, weight)), strict=True)
-    total = onednn_linear(*first, bias)
-    for part in others:
-        total = onednn_add_linear(total, *part)
+    lefts, rights = (operand.tensor_split(depth // _DEPTH, -1) for operand in (inputs, weight))
+    total = onednn_linear(lefts[0], rights[0], bias)
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        total = onednn_add_linear(total, left, right)
     return total
 
 

@@ -1,6 +1,7 @@
 """Read residual states through the model's own tail."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,14 @@ from ..anatomy.parts import Anatomy
 from ..anatomy.points import Point
 from ..errors import CasebookError
 from .distributions import Tile, summarize
-from .kernels import fast_linear
+from .kernels import fast_linear, linear_by_tiles
 from .program import Program, Rig, at_positions, rows_that_fit, unembedding_weights
 from .proof import Ledger, require_finite
+from .readout import some_logits
 
 Translate = Callable[[torch.Tensor, int], torch.Tensor]
 
-_TILE_ROWS, _TILE_COLUMNS = 768, 2048
+_TILE_ROWS, _TILE_COLUMNS = 768, 4096
 
 
 class States:
@@ -99,44 +101,29 @@ class Tail:
         return fast_linear(output, *self.weights) if self.weights else output
 
     def tiles(self, output: torch.Tensor) -> Iterator[Tile]:
-        """[place, layer, ·] outputs as logits, in pieces small enough to stay in the processor's cache."""
+        """[layer, place, ·] outputs as logits, in pieces small enough to stay in the processor's cache."""
         if not self.weights:
-            yield 0, output
+            yield 0, output.clone()
             return
-        weight, bias = self.weights
-        width = (
-            len(weight)
-            if self.rig.accelerated
-            else _TILE_COLUMNS * max(1, _TILE_ROWS // output.shape[:2].numel())
-        )
-        for start in range(0, len(weight), width):
-            span = slice(start, start + width)
-            yield start, fast_linear(output, weight[span], None if bias is None else bias[span])
+        rows = output.flatten(0, 1)
+        width = _TILE_COLUMNS * max(1, _TILE_ROWS // len(rows))
+        for start, tile in linear_by_tiles(rows, *self.weights, 1 << 30 if self.rig.accelerated else width):
+            yield start, tile.unflatten(0, output.shape[:2])
 
     def picked(self, output: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """[place, layer, token]: the logits of each place's own tokens."""
+        """[layer, place, token]: the logits of each place's own tokens."""
         if not self.weights:
-            return output.gather(-1, tokens[:, None].expand(-1, output.shape[1], -1))
-        weight, bias = self.weights
-        rows = weight[tokens].mT
-        return output @ rows if bias is None else torch.baddbmm(bias[tokens][:, None], output, rows)
+            return output.gather(-1, tokens.expand(len(output), -1, -1))
+        return some_logits(*self.weights, tokens, output.transpose(0, 1)).transpose(0, 1)
 
     def places_that_fit(self, layers: int, length: int) -> int:
         if self.weights and not self.rig.accelerated:
             return max(1, _TILE_ROWS // layers)
         return max(1, rows_that_fit(self.rig, length, length) // layers)
 
-    def reproduces(self, seen: States) -> bool:
-        """Whether the last layer gives the run's real logits."""
-        step = 8 * self.places_that_fit(8, seen.states.shape[2])
-        for places, real in zip(seen.checked.split(step), seen.logits.split(step), strict=True):
-            inputs = None if seen.inputs is None else seen.inputs[places]
-            logits = self.logits(self.run(seen.states[-1, places], inputs)).to(real)
-            if (logits - real).abs().max() > max(
-                2e-5, 4 * self.rig.eps, 4 * torch.finfo(real.dtype).eps
-            ) * real.abs().max():
-                return False
-        return True
+
+class _Unfaithful(Exception):
+    """The last layer, read through some tail, doesn't give the run's real logits."""
 
 
 def decode(
@@ -145,29 +132,63 @@ def decode(
     """[place, layer, ...] summaries. ``asked`` is [place, token]: the target first, -1 for the top one."""
     require_finite(seen.logits)
     require_finite(seen.states)
-    tail, (layers, places, length, _) = _checked_tail(rig, seen), seen.states.shape
+    cause = None
+    with suppress(_Unfaithful):
+        return _decode(Tail(rig, with_edits=False), seen, asked, top, translate)
+    try:
+        if rig.customized:
+            return _decode(Tail(rig, with_edits=True), seen, asked, top, translate)
+    except (_Unfaithful, IndexError, RuntimeError, CasebookError) as error:
+        cause = error  # The edits need the whole prompt.
+    raise CasebookError(
+        "The lens's last layer doesn't give this run's real logits, so its other layers can't be trusted. "
+        "Something after the last block was changed for this run only, depends on the position, or is random "
+        "(train mode). Move the change before the final norm, or make it for all positions with model.edit()."
+    ) from cause
+
+
+def _decode(
+    tail: Tail, seen: States, asked: torch.Tensor, top: int, translate: Translate | None
+) -> dict[str, torch.Tensor]:
+    layers, places, length, _ = seen.states.shape
     parts: list[dict[str, torch.Tensor]] = []
     for these in torch.arange(places).split(tail.places_that_fit(layers, length)):
         states = seen.states[:, these]
         for layer in range(layers - 1) if translate else ():
             states[layer] = translate(states[layer], layer)  # type: ignore[misc]
-        inputs = None if seen.inputs is None else seen.inputs[these].repeat_interleave(layers, dim=0)
-        output = tail.run(states.transpose(0, 1).flatten(0, 1), inputs).unflatten(0, (len(these), layers))
+        inputs = None if seen.inputs is None else torch.cat([seen.inputs[these]] * layers)
+        output = tail.run(states.flatten(0, 1), inputs).unflatten(0, (layers, len(these)))
         require_finite(output)
-        final, earlier = tail.logits(output[:, -1:]).float(), output[:, :-1].contiguous()
-        tokens = asked[these].to(final.device)
-        tokens = torch.where(tokens < 0, final.argmax(-1), tokens)
-        reference = final.log_softmax(-1)
-        last = summarize([(0, final.clone())], final.gather(-1, tokens[:, None]), tokens, reference, top)
-        last["kl"].zero_()
-        below = summarize(tail.tiles(earlier), tail.picked(earlier, tokens), tokens, reference, top)
+        tokens, tiles = asked[these].to(output.device), tail.tiles(output)
+        if (asked[these, 0] < 0).any():
+            final = tail.logits(output[-1])
+            tokens[:, 0] = torch.where(tokens[:, 0] < 0, final.argmax(-1), tokens[:, 0])
+            tiles = _ending_in(final, tiles)
+        tokens = torch.where(tokens < 0, tokens[:, :1], tokens)
+        known = torch.isin(seen.checked, these)
+        if known.any():
+            tiles = _checked(tiles, seen.checked[known] - these[0], seen.logits[known], tail.rig.eps)
+        summary = summarize(tiles, tail.picked(output, tokens), tokens, top)
         parts.append(
-            {
-                "target": tokens[:, 0].cpu(),
-                **{name: torch.cat([below[name], last[name]], 1).cpu() for name in last},
-            }
+            {"target": tokens[:, 0].cpu(), **{name: one.transpose(0, 1) for name, one in summary.items()}}
         )
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _ending_in(final: torch.Tensor, tiles: Iterator[Tile]) -> Iterator[Tile]:
+    """Give the last layer the very logits that chose the target, so that no rounding unseats it."""
+    for start, tile in tiles:
+        tile[-1] = final[:, start : start + tile.shape[-1]]
+        yield start, tile
+
+
+def _checked(tiles: Iterator[Tile], places: torch.Tensor, real: torch.Tensor, eps: float) -> Iterator[Tile]:
+    """The tiles, if their last layer has the ``real`` logits at some places."""
+    limit = max(2e-5, 4 * eps, 4 * torch.finfo(real.dtype).eps) * real.abs().max()
+    for start, tile in tiles:
+        if (tile[-1, places].to(real) - real[:, start : start + tile.shape[-1]]).abs().max() > limit:
+            raise _Unfaithful
+        yield start, tile
 
 
 def lens(
@@ -180,19 +201,3 @@ def lens(
     ledger: Ledger,
 ) -> dict[str, torch.Tensor]:
     return decode(rig, capture(rig, inputs, index, ledger), asked, top, translate)
-
-
-def _checked_tail(rig: Rig, seen: States) -> Tail:
-    if (tail := Tail(rig, with_edits=False)).reproduces(seen):
-        return tail
-    cause = None
-    try:
-        if rig.customized and (tail := Tail(rig, with_edits=True)).reproduces(seen):
-            return tail
-    except (IndexError, RuntimeError, CasebookError) as error:
-        cause = error  # The edits need the whole prompt.
-    raise CasebookError(
-        "The lens's last layer doesn't give this run's real logits, so its other layers can't be trusted. "
-        "Something after the last block was changed for this run only, depends on the position, or is random "
-        "(train mode). Move the change before the final norm, or make it for all positions with model.edit()."
-    ) from cause

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -124,31 +125,35 @@ class Program:
         until: float | None = None,
     ) -> torch.Tensor:
         """Run, and return the logits; or stop at the point of order ``until``, and return an empty tensor."""
-        arguments = call_arguments(self.rig.anatomy.feed, inputs, decoder, cache, cached)
-        logits: list[torch.Tensor] = []
+        rig, feed, logits = self.rig, self.rig.anatomy.feed, list[torch.Tensor]()
+        offloaded = rig.local and rig.model.device.type == "meta"
+        if rig.local and not offloaded:
+            inputs = inputs.to(rig.model.device)
+            decoder = None if decoder is None else decoder.to(inputs.device)
+        arguments = announced = call_arguments(feed, inputs, decoder, cache, cached)
+        if rig.local and not rig.customized:
+            # nnsight takes a batch apart and collates it again row by row, so it is shown only the first.
+            announced = call_arguments(feed, inputs[:1])
+        # It also sends the inputs to the first weight's device, which an offloaded weight doesn't have.
+        if offloaded or announced is not arguments:
+            self.at(-2, partial(internals.write, f"{rig.anatomy.root}.input", arguments))
         try:
-            if self.fast:
-                with self.products:
-                    self._trace(arguments, until, logits)
-            else:
-                self._trace(arguments, until, logits)
+            with self.products if self.fast else nullcontext():
+                self._trace(announced, until, logits)
         finally:
             self.steps = []  # They refer back to this program, and would keep its tensors until a collection.
         return logits.pop() if logits else torch.empty(0)
 
     def _trace(self, arguments: Any, until: float | None, logits: list[torch.Tensor]) -> None:
         with self.rig.model.trace(*arguments[0], **arguments[1]):
-            self._perform(arguments, until, logits)
+            self._perform(until, logits)
 
-    def _perform(self, arguments: Any, until: float | None, logits: list[torch.Tensor]) -> None:
+    def _perform(self, until: float | None, logits: list[torch.Tensor]) -> None:
         rig = self.rig
         if rig.customized and rig.local and self.prompts:
             internals.OpenRun.current().shared["prompts"] = self.prompts
         if self.tapped:
             tap_attention(internals.OpenRun.current(), rig.anatomy, self.scales)
-        if rig.local and rig.model.device.type == "meta":
-            # nnsight sends the inputs to the first weight's device, which an offloaded weight doesn't have.
-            internals.write(f"{rig.anatomy.root}.input", arguments)
         for order, _, step in sorted(self.steps, key=lambda step: step[:2]):
             if until is None or order <= until:
                 step()

@@ -121,7 +121,7 @@ def _ruled_out(rig: Rig) -> dict[str, str]:
 
 
 def require_finite(scores: torch.Tensor) -> None:
-    if not math.isfinite(float(scores.abs().max())):
+    if not all(map(math.isfinite, scores.aminmax())):
         raise CasebookError(
             "The model gave non-finite values, so nothing can be measured. Half precision overflows in some "
             "models: load it with dtype=torch.float32, and check any edits, hooks or metric of your own."

@@ -1,0 +1,66 @@
+"""The faster products against float64, whether or not they are faster on this machine."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from torch.nn.functional import linear
+
+from nnsight_casebook.engine import kernels
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+
+LAYOUTS = {
+    "plain": lambda weight: weight,
+    "transposed": lambda weight: weight.t().contiguous().t(),
+    "every other": lambda weight: weight.repeat_interleave(2, -1)[..., ::2],
+    "padded": lambda weight: torch.cat([weight, weight], -1)[..., : weight.shape[-1]],
+    # As weights lie in a memory-mapped safetensors file.
+    "misaligned": lambda weight: torch.frombuffer(
+        bytearray(b"..." + weight.numpy().tobytes()), dtype=torch.float32, offset=3
+    ).view(weight.shape),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def onednn_wins():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "onednn_is_faster", lambda: True)
+        yield
+
+
+@st.composite
+def operands(draw):
+    rows, depth = draw(st.sampled_from([1, 13, 70, 300])), draw(st.sampled_from([257, 2048, 3101]))
+    outputs, generator = draw(st.sampled_from([130, 2100])), torch.Generator().manual_seed(rows + depth)
+    layouts = st.sampled_from([*LAYOUTS.values()])
+    inputs = draw(layouts)(torch.randn(rows, depth, generator=generator))
+    weight = draw(layouts)(torch.randn(outputs, depth, generator=generator) / depth**0.5)
+    bias = draw(layouts)(torch.randn(outputs, generator=generator))
+    return inputs, weight, bias if draw(st.booleans()) else None
+
+
+def exact(inputs, weight, bias):
+    return linear(inputs.double(), weight.double(), None if bias is None else bias.double())
+
+
+@given(operands())
+@settings(max_examples=80)
+def test_the_product_and_its_gradient_for_any_layout(operands):
+    inputs, weight, bias = operands
+    assert_allclose(kernels.fast_linear(inputs[None], weight, bias)[0], exact(*operands), atol=2e-5)
+    inputs = inputs.clone().requires_grad_()
+    found, expected = (
+        torch.autograd.grad(product(inputs, weight, bias).sin().sum(), inputs)[0]
+        for product in (kernels.fast_linear, exact)
+    )
+    assert_allclose(found, expected, atol=1e-4)
+
+
+@given(operands(), st.sampled_from([64, 1000, 1 << 30]))
+@settings(max_examples=80)
+def test_tiles_make_up_the_product(operands, width):
+    starts, tiles = zip(*kernels.linear_by_tiles(*operands, width), strict=True)
+    assert list(starts) == list(range(0, len(operands[1]), width))
+    assert_allclose(torch.cat(tiles, 1), exact(*operands), atol=2e-5)
