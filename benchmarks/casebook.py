@@ -1,5 +1,6 @@
 """The jobs through this package's public calls. Each returns what a peer's result is compared with."""
 
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import nnsight
@@ -84,6 +85,10 @@ class Tool:
     def evaluate(self) -> None:
         self.book.evaluate(self.task, lambda: self.book.ablate("L2H1"))
 
+    def report(self) -> None:
+        with TemporaryDirectory() as folder:
+            self.book.report(self.task, f"{folder}/report.html")
+
     def scale(self) -> None:
         self.book.scale_check(self.inputs.clean)
 
@@ -106,3 +111,6 @@ class Tool:
 
     def patch_in_trace(self) -> None:
         self.bare_trace(lambda tracer: self.book.patch(FOUR, self.inputs.clean))
+
+    def ablate_in_trace(self) -> None:
+        self.bare_trace(lambda tracer: self.book.ablate(FOUR))

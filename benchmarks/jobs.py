@@ -83,27 +83,28 @@ TARGETS = [
 ]
 
 
+COMPARED = ("heads", "resid", "compose", "estimates", "lens", "lens_everywhere", "fingerprint")
+SWEEPS = ("diagnose_layers", "paths_to_logits", "circuit", "wiring", "evaluate", "report")
+OBSERVERS = ("direct", "scale", "record")
+IN_TRACE = (
+    "bare_trace",
+    "lens_in_trace",
+    "fingerprint_in_trace",
+    "scale_in_trace",
+    "patch_in_trace",
+    "ablate_in_trace",
+)
+
+
 def wide(model: str) -> list[Job]:
-    """Every call at one size, then one thing varied at a time."""
-    compared = ("heads", "resid", "compose", "estimates", "lens", "lens_everywhere", "fingerprint")
-    alone = (
-        "diagnose_layers",
-        "paths_to_logits",
-        "circuit",
-        "wiring",
-        "evaluate",
-        "direct",
-        "scale",
-        "record",
-    )
-    in_trace = ("bare_trace", "lens_in_trace", "fingerprint_in_trace", "scale_in_trace", "patch_in_trace")
-    sizes = [(call, 8, 14, "late") for call in (*compared, *alone, *in_trace)]
-    sizes += [("heads", 8, 14, "early"), ("heads", 8, 14, "mixed"), ("heads", 2, 200, "mixed")]
-    sizes += [
+    """Every call at four sizes, and the compared sweeps wherever the prompts differ."""
+    cases = [
         (call, *size, "late")
-        for call in ("heads", "lens", "fingerprint")
-        for size in ((1, 14), (128, 14), (8, 200))
+        for call in (*COMPARED, *SWEEPS, *OBSERVERS, *IN_TRACE)
+        for size in ((1, 14), (8, 14), (128, 14), (2, 200))
+        # A circuit needs pairs to hold out, and a large report is the sum of rows that are here already.
+        if not (call == "circuit" and size[0] < 8) and not (call == "report" and size[0] * size[1] > 200)
     ]
-    if model.endswith("medium"):  # Its three largest sweeps would take longer than the rest of the suite.
-        sizes = [size for size in sizes if size[0] != "heads" or size[1] * size[2] < 200]
-    return [Job(call, call, (LENS,) * (call in compared), model, *size, sample=2) for call, *size in sizes]
+    cases += [(call, 8, 14, differ) for call in COMPARED[:4] for differ in ("early", "mixed")]
+    cases.append(("heads", 2, 200, "mixed"))
+    return [Job(call, call, (LENS,) * (call in COMPARED), model, *size, sample=2) for call, *size in cases]

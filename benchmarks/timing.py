@@ -35,7 +35,8 @@ def time_jobs(name: str, work: dict[Job, Inputs], device: str) -> list[Timing]:
 def _time(tool: Any, job: Job, inputs: Inputs, device: str) -> Timing:
     """The best of up to three runs; a slow job runs once."""
     tool.use(inputs.to(device), job.sample)
-    process, done, sizes, times = psutil.Process(), threading.Event(), [0], list[float]()
+    process, done, times = psutil.Process(), threading.Event(), list[float]()
+    sizes = [process.memory_info().rss]
 
     def watch() -> None:
         while not done.wait(0.02):

@@ -406,6 +406,16 @@ def test_train_mode_gives_the_eval_result_and_is_restored(case, short, analyzer,
 
 
 @each_analyzer
+def test_an_edit_written_for_one_prompt_reaches_every_prompt(analyzer, short, device):
+    def steered(rows):
+        with wrap("gpt2", zoo.build("gpt2").to(device)).edit() as (_, model):
+            model.transformer.h[0].mlp.c_fc.output[rows, -1, :5] += 0.3
+        return Casebook(model)
+
+    same(analyzer(steered(0), short), analyzer(steered(slice(None)), short))
+
+
+@each_analyzer
 @pytest.mark.parametrize("how", ["hook", "edit", "edit in place"])
 def test_the_users_hooks_and_edits_apply_in_every_run_and_survive(analyzer, how, device):
     def steer(module, args, output):

@@ -15,7 +15,6 @@ from ..driver.subject import Subject
 from ..driver.watching import Watch
 from ..engine.attention import Seen, tap_attention
 from ..engine.heads import Reading, Reducer, observe
-from ..engine.program import rows_that_fit
 from ..errors import CasebookError
 
 PROBE_TOKENS = 25
@@ -100,10 +99,6 @@ def from_prompts(
     _, inputs = spell_prompts(subject, default_probe(subject, seed) if prompts is None else prompts)
     sums.tokens = [speller.labels(prompt) for prompt in inputs]
 
-    def most(prompt: torch.Tensor) -> int:
-        length = speller.length(prompt)
-        return 1 if rig.customized else rows_that_fit(rig, length, length, 0, held_layers=2)
-
     early = remote.early_factors(rig, scales) if subject.remote else None
 
     def work(rows: list[int], batch: torch.Tensor) -> None:
@@ -118,7 +113,7 @@ def from_prompts(
             sums.add(0, *reading)
 
     try:
-        in_batches(inputs, most, work)
+        in_batches(subject, rig, inputs, work, logits=0, held_layers=2)
     except (RuntimeError, IndexError) as error:
         if prompts is not None or anatomy.feed.keyword or rig.customized:
             raise

@@ -9,7 +9,7 @@ import xarray as xr
 from ..driver.prompts import in_batches, spell_prompts
 from ..driver.subject import Subject
 from ..engine.direct import components, linearize
-from ..engine.program import Program, rows_that_fit
+from ..engine.program import Program
 from .targets import Targets, of_task
 
 
@@ -24,21 +24,13 @@ def logit_attribution(subject: Subject, prompts: Any, target: Any, foil: Any) ->
     parts = {key: np.zeros((len(inputs), anatomy.point(key).heads)) for key in keys}
     logits, ids = np.zeros((len(inputs), 4)), targets.ids.clone()
 
-    def most(prompt: torch.Tensor) -> int:
-        length = speller.length(prompt)
-        return (
-            1
-            if rig.customized
-            else rows_that_fit(rig, length, length, held_layers=len(anatomy.layers) // 2 + 1)
-        )
-
     def work(rows: list[int], batch: torch.Tensor) -> None:
         found = linearize(Program(rig, len(rows)), batch, reads[rows], ids[rows], signs)
         logits[rows], ids[rows] = found.logits.numpy(), found.tokens
         for key in keys:
             parts[key][rows] = (found.values[key].float() * found.directions[key]).sum((1, 3)).cpu().numpy()
 
-    in_batches(inputs, most, work)
+    in_batches(subject, rig, inputs, work, held_layers=len(anatomy.layers) // 2 + 1)
     targets.check_spaces(logits)
 
     layers = sorted({layer for layer, _ in keys})

@@ -14,7 +14,6 @@ from ..driver.prompts import Tokens, in_batches, spell_prompts
 from ..driver.subject import Subject
 from ..driver.watching import Watch
 from ..engine.lens import States, decode, lens, lens_points
-from ..engine.program import rows_that_fit
 from ..engine.proof import Ledger
 from .lens_table import LensTable, Request
 from .targets import of_task
@@ -27,9 +26,6 @@ def logit_lens(subject: Subject, prompts: Any, request: Request) -> xr.Dataset:
     rig, speller, kind = subject.rig(), subject.speller, subject.anatomy.feed.kind
     lengths = [1 if kind == "seq2seq" else speller.length(prompt) for prompt in inputs]
     reader, ledger = LensTable(subject, request, given, inputs, lengths), Ledger(rig, subject.shortcuts)
-
-    def most(prompt: torch.Tensor) -> int:
-        return 1 if rig.customized else rows_that_fit(rig, speller.length(prompt), speller.length(prompt))
 
     def work(rows: list[int], batch: torch.Tensor) -> None:
         index = reader.index(rows, (lengths[row] for row in rows))
@@ -47,7 +43,7 @@ def logit_lens(subject: Subject, prompts: Any, request: Request) -> xr.Dataset:
                     {(0, row, column): token for column, token in zip(columns.tolist(), tokens, strict=True)}
                 )
 
-    in_batches(inputs, most, work)
+    in_batches(subject, rig, inputs, work)
     return reader.dataset(stepped=False)
 
 

@@ -48,7 +48,7 @@ class Experiment:
         """``sites`` are all that variants may touch. ``opaque`` means that the user's code will run."""
         self.subject, self.pairs, self.settings = subject, pairs, settings
         rig, anatomy, sites = subject.rig(settings.batch_size), subject.anatomy, list(sites)
-        self.rig = rig = replace(rig, customized=True) if opaque else rig
+        self.rig = rig = replace(rig, customized=True, opaque=True) if opaque else rig
         keys = tuple(dict.fromkeys(site.key for site in sites))
         if anatomy.fused or any(anatomy.point(key).layout == "heads" for key in keys):
             subject.refuse_remote("A site inside a head")
@@ -60,7 +60,7 @@ class Experiment:
             (site.position, anatomy.layers[site.layer].stack) for site in sites if site.position is not None
         }
         self.chunks = pairs.trials(self.metric.name, places, self._trials_in_chunk)
-        self.ledger = Ledger(rig, set(subject.shortcuts) - {"kernels"} if opaque else subject.shortcuts)
+        self.ledger = Ledger(rig, subject.shortcuts)
         self.worker = Worker(rig, self.metric, self.ledger)
         self.owners = np.concatenate([chunk.pairs.numpy() for chunk in self.chunks])
         self.jitter: float | None = None

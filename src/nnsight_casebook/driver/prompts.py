@@ -11,6 +11,7 @@ import torch
 from .. import internals
 from ..anatomy.feeding import library_model
 from ..anatomy.parts import Anatomy
+from ..engine.program import Rig, rows_that_fit
 from ..errors import CasebookError
 from ..task import Prompt, Task, as_answers, as_prompts
 from .subject import Subject
@@ -32,16 +33,21 @@ def spell_prompts(
 
 
 def in_batches(
+    subject: Subject,
+    rig: Rig,
     inputs: list[torch.Tensor],
-    most: Callable[[torch.Tensor], int],
     work: Callable[[list[int], torch.Tensor], None],
+    logits: int = 1,
+    held_layers: int = 1,
 ) -> None:
     """Call ``work`` on row numbers and their inputs, in batches of one length, which need no padding."""
     groups = defaultdict(list)
     for row, prompt in enumerate(inputs):
         groups[prompt.shape].append(row)
     for rows in groups.values():
-        size, done = most(inputs[rows[0]]), 0
+        length, done = subject.speller.length(inputs[rows[0]]), 0
+        # Edits and hooks may have been written for one prompt.
+        size = 1 if rig.customized else rows_that_fit(rig, length, length, logits, held_layers)
         while these := rows[done : done + size]:
             try:
                 work(these, torch.stack([inputs[row] for row in these]))

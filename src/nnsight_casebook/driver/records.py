@@ -8,7 +8,7 @@ import torch
 
 from .. import internals
 from ..anatomy.resting import resting
-from ..engine.program import Program, rows_that_fit
+from ..engine.program import Program
 from ..errors import CasebookError
 from ..sites import PARTS, Key, parse_site, parse_sites
 from .prompts import Scene, Tokens, in_batches, spell_prompts, unpadded
@@ -102,7 +102,7 @@ def _keys(subject: Subject, sites: Any) -> list[Key]:
 
 def _from_prompts(subject: Subject, prompts: Any, keys: list[Key]) -> Record:
     rig, anatomy, (_, inputs) = subject.rig(), subject.anatomy, spell_prompts(subject, prompts)
-    found, length = Record(keys, len(inputs)), subject.speller.length
+    found = Record(keys, len(inputs))
 
     def work(rows: list[int], batch: torch.Tensor) -> None:
         program, kept = Program(rig, len(rows)), dict[Key, torch.Tensor]()
@@ -112,7 +112,7 @@ def _from_prompts(subject: Subject, prompts: Any, keys: list[Key]) -> Record:
         for key, tensor in kept.items():
             found.store(key, anatomy.layers[key[0]].stack, rows, 0, tensor, unpadded(batch, tensor.shape[1]))
 
-    in_batches(inputs, lambda one: rows_that_fit(rig, length(one), length(one), length(one)), work)
+    in_batches(subject, rig, inputs, work, logits=0)
     return found
 
 

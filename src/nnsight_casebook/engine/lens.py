@@ -103,7 +103,7 @@ class Tail:
     def tiles(self, output: torch.Tensor) -> Iterator[Tile]:
         """[layer, place, ·] outputs as logits, in pieces small enough to stay in the processor's cache."""
         if not self.weights:
-            yield 0, output.clone()
+            yield 0, output
             return
         rows = output.flatten(0, 1)
         width = _TILE_COLUMNS * max(1, _TILE_ROWS // len(rows))

@@ -36,6 +36,8 @@ class Rig:
     """The user has edits or hooks on it, which may depend on anything."""
     local: bool
     """Its weights are in this process, so that function modes fire and weights can be read."""
+    opaque: bool = False
+    """The user's code runs as a step, which may take the pass beyond any later step of ours."""
 
     def unedited(self) -> "Rig":
         plain = copy.copy(self)
@@ -108,7 +110,7 @@ class Program:
         self.use_fast_products()
         layers = self.rig.anatomy.layers
         start = layers[first].points["resid"].order if first < len(layers) else layers[-1].output.order
-        for gelu, product in self.rig.anatomy.gelus:
+        for gelu, product in () if self.rig.opaque else self.rig.anatomy.gelus:
             if gelu.order < start:
                 continue
             fused = product and self.fast and not self.rig.customized
