@@ -101,8 +101,8 @@ def test_onednn_takes_a_transposed_weight():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
-def test_onednn_adds_to_a_total_and_reads_a_packed_weight():
-    inputs, weight, total = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(5, 4), torch.ones(3, 5)
-    assert torch.equal(internals.onednn_add_linear(total, inputs, weight), inputs @ weight.t() + 1)
+def test_onednn_convolves_and_reads_a_packed_weight():
+    inputs, weight = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(5, 4)
+    assert torch.equal(internals.onednn_deconvolved_linear(inputs, weight, None), inputs @ weight.t())
     packed = internals.onednn_pack(weight, 100)
     assert torch.equal(internals.onednn_linear(inputs, packed, None), inputs @ weight.t())

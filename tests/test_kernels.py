@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear
 
 from nnsight_casebook.engine import kernels
 
@@ -26,14 +26,14 @@ LAYOUTS = {
 @pytest.fixture(scope="module", autouse=True)
 def onednn_wins():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "onednn_is_faster", lambda: True)
+        patch.setattr(kernels, "is_faster", lambda product: True)
         yield
 
 
 @st.composite
 def operands(draw):
-    rows, depth = draw(st.sampled_from([1, 13, 70, 300])), draw(st.sampled_from([257, 2048, 3101]))
-    outputs, generator = draw(st.sampled_from([130, 2100])), torch.Generator().manual_seed(rows + depth)
+    rows, depth = draw(st.sampled_from([1, 13, 300, 500])), draw(st.sampled_from([257, 1024]))
+    outputs, generator = draw(st.sampled_from([130, 700])), torch.Generator().manual_seed(rows + depth)
     layouts = st.sampled_from([*LAYOUTS.values()])
     inputs = draw(layouts)(torch.randn(rows, depth, generator=generator))
     weight = draw(layouts)(torch.randn(outputs, depth, generator=generator) / depth**0.5)
@@ -58,9 +58,27 @@ def test_the_product_and_its_gradient_for_any_layout(operands):
     assert_allclose(found, expected, atol=1e-4)
 
 
-@given(operands(), st.sampled_from([64, 1000, 1 << 30]))
+@given(operands(), st.sampled_from([64, 500, 1 << 30]))
 @settings(max_examples=80)
 def test_tiles_make_up_the_product(operands, width):
     starts, tiles = zip(*kernels.linear_by_tiles(*operands, width), strict=True)
     assert list(starts) == list(range(0, len(operands[1]), width))
     assert_allclose(torch.cat(tiles, 1), exact(*operands), atol=2e-5)
+
+
+@given(operands())
+@settings(max_examples=80)
+def test_a_gelu_is_applied_once_whether_or_not_the_product_took_it_on(operands):
+    inputs, weight, bias = operands
+    with torch.no_grad(), kernels.FastProducts() as products:
+        products.owe_gelu(inputs)
+        product = linear(inputs, weight) if bias is None else torch.addmm(bias, inputs, weight.t())
+        found = products.settle_gelu(product)
+    assert_allclose(found, gelu(exact(*operands), approximate="tanh"), atol=2e-5)
+
+
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_a_product_is_laid_out_as_torchs_own(layout):
+    """Models call ``view`` on it."""
+    found = kernels.fast_linear(torch.ones(50, 10, 256), LAYOUTS[layout](torch.ones(130, 256)))
+    assert torch.equal(found.view(-1), torch.full((500 * 130,), 256.0))

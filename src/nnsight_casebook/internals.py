@@ -83,8 +83,16 @@ def onednn_pack(weight: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
-def onednn_add_linear(total: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise.binary(inputs, total, weight, None, "add")
+def onednn_deconvolved_linear(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gelu: bool = False
+) -> torch.Tensor:
+    """``onednn_linear``, as a 1 × 1 transposed convolution of an image with one pixel for each row."""
+    activation, form = ("gelu", "tanh") if gelu else ("none", "")
+    image = inputs.reshape(1, 1, -1, inputs.shape[-1]).contiguous().permute(0, 3, 1, 2)
+    result = torch.ops.mkldnn._convolution_transpose_pointwise(
+        image, weight.t()[..., None, None], bias, [0, 0], [0, 0], [1, 1], [1, 1], 1, activation, [], form
+    )
+    return result.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
 
 
 def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:

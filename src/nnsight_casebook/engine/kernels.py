@@ -8,25 +8,23 @@ import torch
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ..internals import onednn_add_linear, onednn_linear, onednn_pack
+from ..internals import onednn_deconvolved_linear, onednn_linear, onednn_pack
 
 _SMALL_WEIGHT = 1 << 15
-_DEPTH = 1024
-_FEW_ROWS, _MANY_ROWS = 64, 256
-_FASTER_AT: dict[int, bool] = {}
+_ROWS_TO_SWAP, _ROWS_TO_REPACK = 256, 448
+_FASTER: dict[tuple[Callable[..., Any], int], bool] = {}
 
 
-def onednn_is_faster() -> bool:
+def is_faster(product: Callable[..., Any]) -> bool:
     """Timed once for each count of threads: some CPUs double their rate, and others gain nothing."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
-    threads = torch.get_num_threads()
-    if threads not in _FASTER_AT:
+    key = (product, torch.get_num_threads())
+    if key not in _FASTER:
         inputs, weight = (torch.ones(rows, 768, dtype=torch.float32, device="cpu") for rows in (256, 768))
-        _FASTER_AT[threads] = 1.1 * _best_time(onednn_linear, inputs, weight) < _best_time(
-            linear, inputs, weight
-        )
-    return _FASTER_AT[threads]
+        ours, usual = (_best_time(one, inputs, weight.t()) for one in (product, linear))
+        _FASTER[key] = 1.1 * ours < usual
+    return _FASTER[key]
 
 
 def _best_time(product: Callable[..., Any], inputs: torch.Tensor, weight: torch.Tensor) -> float:
@@ -52,7 +50,7 @@ def linear_by_tiles(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, width: int
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """``linear`` of [row, feature] inputs, ``width`` outputs at a time, each with its first one's index."""
-    swapped = len(inputs) >= _MANY_ROWS and weight.is_contiguous() and _suits(inputs, weight, bias)
+    swapped = len(inputs) >= _ROWS_TO_SWAP and weight.is_contiguous() and _suits(inputs, weight, bias)
     # oneDNN rearranges its second operand in every call. The inputs stay the same, so let it be them.
     packed = onednn_pack(inputs, min(width, len(weight))) if swapped else None
     for start in range(0, len(weight), width):
@@ -64,16 +62,13 @@ def linear_by_tiles(
             yield start, tile if offsets is None else tile.add_(offsets)
 
 
-def _product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    depth = inputs.shape[-1]
-    if weight.is_contiguous() or depth < 2 * _DEPTH or inputs.numel() < _FEW_ROWS * depth:
-        return onednn_linear(inputs, weight, bias)
-    # oneDNN reads a transposed weight where it lies, and a deep one's columns outgrow the processor's cache.
-    lefts, rights = (operand.tensor_split(depth // _DEPTH, -1) for operand in (inputs, weight))
-    total = onednn_linear(lefts[0], rights[0], bias)
-    for left, right in zip(lefts[1:], rights[1:], strict=True):
-        total = onednn_add_linear(total, left, right)
-    return total
+def _product(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gelu: bool = False
+) -> torch.Tensor:
+    # The product reads a transposed weight where it lies, which is slow. A convolution packs it first.
+    repacks = not weight.is_contiguous() and inputs.shape[:-1].numel() >= _ROWS_TO_REPACK
+    product = onednn_deconvolved_linear if repacks and is_faster(onednn_deconvolved_linear) else onednn_linear
+    return product(inputs, weight, bias, gelu)
 
 
 def _suits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
@@ -88,7 +83,7 @@ def _suits(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         and inputs.numel() > 0
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
         and not torch.is_autocast_enabled("cpu")
-        and onednn_is_faster()
+        and is_faster(onednn_linear)
     )
 
 
@@ -119,7 +114,7 @@ class FastProducts(TorchFunctionMode):
     ) -> torch.Tensor:
         if self.gelu_owed and not torch.is_grad_enabled() and _suits(inputs, weight, bias):
             self.gelu_owed = False
-            return onednn_linear(inputs, weight, bias, gelu=True)
+            return _product(inputs, weight, bias, gelu=True)
         return fast_linear(inputs, weight, bias)
 
     def owe_gelu(self, inputs: torch.Tensor) -> None:

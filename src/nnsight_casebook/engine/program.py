@@ -18,6 +18,9 @@ from .kernels import FastProducts, gelu_tanh
 
 Edit = Callable[[torch.Tensor], torch.Tensor | None]
 
+_CPU_BATCH = 1 << 20
+"""The most numbers in one batch's residual stream."""
+
 
 @dataclass
 class Rig:
@@ -189,7 +192,7 @@ def rows_that_fit(rig: Rig, computed: int, seen: int, logits: int = 1, held_laye
     layer = computed * (16 * anatomy.width + 3 * heads * seen) + 4 * seen * anatomy.width
     rows = rig.memory // (4 * (held_layers * layer + 3 * logits * anatomy.outputs))
     # A CPU is at full speed long before its memory is full, and slows down once a batch outgrows its cache.
-    return max(1, rows if rig.accelerated else min(rows, (1 << 19) // (anatomy.width * computed)))
+    return max(1, rows if rig.accelerated else min(rows, _CPU_BATCH // (anatomy.width * computed)))
 
 
 def at_positions(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
