@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from torch.nn.functional import gelu, linear
 
 from nnsight_casebook.engine import kernels
+from nnsight_casebook.engine.kernels import is_faster
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
@@ -82,3 +83,23 @@ def test_a_product_is_laid_out_as_torchs_own(layout):
     """Models call ``view`` on it."""
     found = kernels.fast_linear(torch.ones(50, 10, 256), LAYOUTS[layout](torch.ones(130, 256)))
     assert torch.equal(found.view(-1), torch.full((500 * 130,), 256.0))
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_a_model_may_change_a_product_in_place(layout, tracked):
+    inputs, gain = torch.ones(500, 256, requires_grad=tracked), torch.ones((), requires_grad=True)
+    kernels.fast_linear(inputs, LAYOUTS[layout](torch.ones(130, 256))).mul_(gain)[0, 0].backward()
+    assert gain.grad == 256
+
+
+def test_a_product_that_is_fast_and_imprecise_is_not_used(monkeypatch):
+    def rounded(inputs, weight, bias):
+        return linear(inputs, weight, bias).bfloat16().float()
+
+    def precise(inputs, weight, bias):
+        return exact(inputs, weight, bias).float()
+
+    monkeypatch.setattr(kernels, "_best_time", lambda product, *operands: 2.0 if product is linear else 1.0)
+    assert is_faster(precise)
+    assert not is_faster(rounded)

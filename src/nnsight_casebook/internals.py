@@ -92,7 +92,8 @@ def onednn_deconvolved_linear(
     result = torch.ops.mkldnn._convolution_transpose_pointwise(
         image, weight.t()[..., None, None], bias, [0, 0], [0, 0], [1, 1], [1, 1], 1, activation, [], form
     )
-    return result.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
+    # Detached, or autograd would know it as a view, and forbid changing it in place.
+    return result.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1).detach()
 
 
 def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:

@@ -16,14 +16,17 @@ _FASTER: dict[tuple[Callable[..., Any], int], bool] = {}
 
 
 def is_faster(product: Callable[..., Any]) -> bool:
-    """Timed once for each count of threads: some CPUs double their rate, and others gain nothing."""
+    """Whether it beats torch's own product here, and agrees with it. Some CPUs gain nothing."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     key = (product, torch.get_num_threads())
     if key not in _FASTER:
-        inputs, weight = (torch.ones(rows, 768, dtype=torch.float32, device="cpu") for rows in (256, 768))
-        ours, usual = (_best_time(one, inputs, weight.t()) for one in (product, linear))
-        _FASTER[key] = 1.1 * ours < usual
+        drawn = torch.randn(1024, 768, generator=torch.Generator(), dtype=torch.float32, device="cpu")
+        inputs, weight = drawn[:256], drawn[256:].t()
+        agrees = torch.allclose(product(inputs, weight, None), linear(inputs, weight), rtol=0, atol=1e-3)
+        _FASTER[key] = agrees and 1.1 * _best_time(product, inputs, weight) < _best_time(
+            linear, inputs, weight
+        )
     return _FASTER[key]
 
 
