@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .jobs import MODELS, TARGETS, Job, make_inputs, wide
+from .jobs import MODELS, PYTHIA, TARGETS, Job, make_inputs, wide
 from .timing import Timing, time_jobs
 
-AGREEMENT = 2e-3
-"""Of the largest value compared, or of 1: float32 rounding alone moves Pythia's logits by about 1e-3."""
+AGREEMENT = dict.fromkeys(MODELS, 1e-4) | {PYTHIA: 1e-2}
+"""Of the largest value compared, or of 1. On Pythia, plain float32 is itself up to 4e-3 from float64."""
 
 
 def in_fresh_process(tool: str, jobs: list[Job], options: argparse.Namespace) -> dict[Job, Timing]:
@@ -87,11 +87,10 @@ def main() -> None:
                 f"\n{jobs[0].model}\n{table.to_string(index=False, na_rep='', float_format='{:.3g}'.format)}",
                 flush=True,
             )
-            agreed &= "error" not in table or bool((table.dropna()["error"] < AGREEMENT).all())
+            errors = table.dropna(subset="peer")["error"] if "peer" in table else np.zeros(0)
+            agreed &= bool((errors < AGREEMENT[jobs[0].model]).all())
     if not agreed:
-        sys.exit(
-            f"A peer's result differs from this package's by more than {AGREEMENT} of its largest value."
-        )
+        sys.exit("A peer's result differs from this package's by more than rounding. See the error column.")
 
 
 if __name__ == "__main__":

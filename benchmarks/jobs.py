@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from nnsight_casebook import tasks
 
-GPT2 = "openai-community/gpt2"
-MODELS = (GPT2, "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2-medium")
+GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"
+MODELS = (GPT2, PYTHIA, "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2-medium")
 NAME_MOVERS = ((9, 9), (9, 6), (10, 0))
 LENS, LOOP, TUNED = "transformer_lens", "usual_loop", "tuned_loop"
 
