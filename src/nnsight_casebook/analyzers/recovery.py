@@ -97,10 +97,10 @@ def recovery(
     theory.recovery_verdict(0.0, **thresholds)  # Bad thresholds are refused before the work.
     pairs = spell(subject, task)
     grid = Grid(subject.anatomy, pairs, sites, by_position)
-    experiment = Experiment(subject, pairs, settings, grid.sites)
+    variants, screens = [patch(site) for site in grid.sites], method == "attribution"
+    experiment = Experiment(subject, pairs, settings, grid.sites, estimated=variants if screens else ())
     require_gap(experiment)
-    variants = [patch(site) for site in grid.sites]
-    if method == "attribution":
+    if screens:
         return _screened(experiment, grid, variants, thresholds, top)
     return recovery_dataset(
         experiment, grid, experiment.scores(variants), thresholds, analysis="recovery", method=method
@@ -110,7 +110,7 @@ def recovery(
 def _screened(
     experiment: Experiment, grid: Grid, variants: list[Variant], thresholds: dict[str, float], top: int
 ) -> xr.Dataset:
-    scores = experiment.scores(variants, estimated=True)
+    scores = experiment.estimates
     estimate = recovered(experiment, scores.values)[0]
     leaders = np.sort(np.argsort(-np.abs(estimate), kind="stable")[: min(top, np.isfinite(estimate).sum())])
     agreement = {}

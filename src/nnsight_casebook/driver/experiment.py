@@ -44,8 +44,13 @@ class Experiment:
         bases: tuple[str, ...] = ("corrupt",),
         means: bool = False,
         opaque: bool = False,
+        estimated: Sequence[Variant] = (),
     ) -> None:
-        """``sites`` are all that variants may touch. ``opaque`` means that the user's code will run."""
+        """``sites`` are all that variants may touch. ``opaque`` means that the user's code will run.
+
+        The ``estimated`` patches get first-order scores along with the baselines, in ``estimates``.
+        """
+        limits.check_size(len(estimated), len(pairs))
         self.subject, self.pairs, self.settings = subject, pairs, settings
         rig, anatomy, sites = subject.rig(settings.batch_size), subject.anatomy, list(sites)
         self.rig = rig = replace(rig, customized=True, opaque=True) if opaque else rig
@@ -65,35 +70,39 @@ class Experiment:
         self.owners = np.concatenate([chunk.pairs.numpy() for chunk in self.chunks])
         self.jitter: float | None = None
         if subject.ranks:
-            subject.ranks.agree(digest([*self._identity().values(), len(self.chunks), self.needs]))
-        self.means, baselines = Means(self.chunks, anatomy), []
-        with progress_bar(self.subject, len(self.chunks), "baselines") as bar:
-            replies = self._do([partial(self._job, "baselines", chunk) for chunk in self.chunks], bar)
-            for chunk, reply in zip(self.chunks, replies, strict=True):
+            about = [*self._identity().values(), len(self.chunks), self.needs]
+            subject.ranks.agree(digest([*about, *(one.sites for one in estimated)]))
+        self.means, baselines, estimates = Means(self.chunks, anatomy), [], []
+        jobs = [
+            partial(subject.call, self.worker.baselines, chunk, self.needs, estimated)
+            for chunk in self.chunks
+        ]
+        with progress_bar(subject, len(jobs), "estimates" if estimated else "baselines") as bar:
+            for chunk, reply in zip(self.chunks, self._do(jobs, bar), strict=True):
                 self.means.add(chunk, reply["sums"])
                 baselines.append(torch.stack([reply[side] for side in SIDES]))
+                estimates.append(reply["estimates"])
         self.raw = torch.cat(baselines, dim=1).double().numpy()
         self.corrupt, self.clean = self._by_pair(self.raw)
+        values = self._by_pair(torch.cat(estimates, dim=1).double().numpy())
+        self._blank_absent(values, estimated)
+        self.estimates = Scores(values, np.zeros(len(values)))
 
-    def scores(self, variants: Sequence[Variant], estimated: bool = False) -> Scores:
+    def scores(self, variants: Sequence[Variant]) -> Scores:
         limits.check_size(len(variants), len(self.pairs))
         count, seeds = len(variants), range(1, 5 if self.rig.eps > 1e-6 or not self.rig.local else 2)
-        if self.jitter is None and not estimated:
+        if self.jitter is None:
             variants = [
                 *variants,
                 *(Variant(base, base, (), jitter=seed) for base in self.needs.bases for seed in seeds),
             ]
-        raw, changed = self._measure(variants, "estimated" if estimated else "patched")
+        raw, changed = self._measure(variants)
         # A pair that nothing changed keeps its baseline to the last bit.
         unpatched = self.raw[[SIDES.index(variant.base) for variant in variants]]
         values = self._by_pair(np.where(changed, raw, unpatched))
         if len(variants) > count:
             self.jitter = float(np.sqrt(np.mean((values[count:] - self._by_pair(unpatched[count:])) ** 2)))
-        absent = {place: self.pairs.place(*place) < 0 for place in self.chunks[0].places}
-        for row, variant in zip(values, variants, strict=True):
-            for site in variant.sites:
-                if site.position is not None:
-                    row[absent[site.position, self.rig.anatomy.layers[site.layer].stack]] = np.nan
+        self._blank_absent(values, variants)
         noise = 2 * (self.jitter or 0.0) * changed.any(1) / np.sqrt(np.isfinite(values).sum(1).clip(1))
         return Scores(values[:count], noise[:count])
 
@@ -129,9 +138,15 @@ class Experiment:
         np.add.at(total, self.owners, raw.T)
         return np.exp(total.T) if self.metric.name == "prob" else total.T
 
-    def _job(self, method: str, chunk: Trials, variants: Sequence[Variant] = ()) -> dict[str, Any]:
-        args = (variants, self.means.of(chunk)) if variants else ()
-        return self.subject.call(getattr(self.worker, method), chunk, self.needs, *args)
+    def _blank_absent(self, values: np.ndarray, variants: Sequence[Variant]) -> None:
+        absent = {place: self.pairs.place(*place) < 0 for place in self.chunks[0].places}
+        for row, variant in zip(values, variants, strict=True):
+            for site in variant.sites:
+                if site.position is not None:
+                    row[absent[site.position, self.rig.anatomy.layers[site.layer].stack]] = np.nan
+
+    def _patch(self, chunk: Trials, variants: Sequence[Variant]) -> dict[str, Any]:
+        return self.subject.call(self.worker.patched, chunk, self.needs, variants, self.means.of(chunk))
 
     def _do(self, jobs: Sequence[Callable[[], dict[str, Any]]], bar: Any) -> Iterator[dict[str, Any]]:
         ranks, done = self.subject.ranks, 0
@@ -146,7 +161,7 @@ class Experiment:
         finally:
             self.worker.tick = None
 
-    def _measure(self, variants: Sequence[Variant], method: str) -> tuple[np.ndarray, np.ndarray]:
+    def _measure(self, variants: Sequence[Variant]) -> tuple[np.ndarray, np.ndarray]:
         """[variant, trial] scores, and whether the variant changed anything."""
         raw = np.full((len(variants), len(self.owners)), np.nan)
         changed, ranks = np.zeros(raw.shape, dtype=bool), self.subject.ranks
@@ -154,7 +169,7 @@ class Experiment:
             ranks.agree(
                 digest([len(variants), str(self.settings.checkpoint), *(one.sites for one in variants)])
             )
-        checkpoint = self._checkpoint(variants) if method == "patched" else None
+        checkpoint = self._checkpoint(variants)
         stored = checkpoint.read() if checkpoint else None
         if stored := ranks.exchange(stored)[0] if ranks else stored:
             raw[:, self._stable_order()], changed[:, self._stable_order()] = (
@@ -170,12 +185,11 @@ class Experiment:
 
         plan = [
             (at, rows, columns)
-            for at, rows, columns in self._plan(len(variants), method)
+            for at, rows, columns in self._plan(len(variants))
             if np.isnan(raw[rows, columns]).any()
         ]
         jobs = [
-            partial(self._job, method, self.chunks[at], [variants[row] for row in rows])
-            for at, rows, _ in plan
+            partial(self._patch, self.chunks[at], [variants[row] for row in rows]) for at, rows, _ in plan
         ]
         keep(now=True)  # So that a path that can't be written fails before the work, not after.
         try:
@@ -188,7 +202,7 @@ class Experiment:
             keep(now=True)
         return raw, changed
 
-    def _plan(self, variants: int, method: str) -> Iterator[tuple[int, np.ndarray, slice]]:
+    def _plan(self, variants: int) -> Iterator[tuple[int, np.ndarray, slice]]:
         anatomy, ranks, start = self.rig.anatomy, self.subject.ranks.size if self.subject.ranks else 1, 0
         for at, chunk in enumerate(self.chunks):
             work = variants * len(chunk.pairs) * sum(chunk.lengths) * len(anatomy.layers) * anatomy.width**2
@@ -197,9 +211,7 @@ class Experiment:
                 jobs = max(jobs, _CHECKPOINT_JOBS // len(self.chunks))
             # With too few pairs to go round, ranks take alternate variants, which cost about the same.
             ways = max(1, ranks // len(self.chunks))
-            for rows in np.array_split(
-                np.arange(variants), 1 if method == "estimated" else min(variants, int(jobs))
-            ):
+            for rows in np.array_split(np.arange(variants), min(variants, int(jobs))):
                 for way in range(min(ways, len(rows))):
                     yield at, rows[way::ways], slice(start, start + len(chunk.pairs))
             start += len(chunk.pairs)

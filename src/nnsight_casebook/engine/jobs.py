@@ -22,11 +22,13 @@ class Worker:
         self.kept: dict[int, Recording] = {}
         self.tick: Callable[[float], None] | None = None
 
-    def baselines(self, trials: Trials, needs: Needs) -> dict[str, Any]:
+    def baselines(self, trials: Trials, needs: Needs, estimated: Sequence[Variant]) -> dict[str, Any]:
+        """Estimates are made here, since a later job might have to record these trials again."""
         recording = self._recording(trials, needs)
         return {
             **recording.scores,
             "sums": recording.sums() if needs.sums else {},
+            "estimates": estimate(recording, estimated) if estimated else torch.empty(0, len(trials.pairs)),
             "ledger": self.ledger.state(),
         }
 
@@ -39,17 +41,6 @@ class Worker:
         return {
             "scores": scores,
             "changed": torch.from_numpy(sweep.first >= 0),
-            "ledger": self.ledger.state(),
-        }
-
-    def estimated(
-        self, trials: Trials, needs: Needs, variants: Sequence[Variant], means: dict[Key, torch.Tensor]
-    ) -> dict[str, Any]:
-        recording = self._recording(trials, needs)
-        scores = estimate(recording, variants)
-        return {
-            "scores": scores,
-            "changed": scores != recording.scores["corrupt"],
             "ledger": self.ledger.state(),
         }
 
