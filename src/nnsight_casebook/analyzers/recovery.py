@@ -110,7 +110,7 @@ def recovery(
 def _screened(
     experiment: Experiment, grid: Grid, variants: list[Variant], thresholds: dict[str, float], top: int
 ) -> xr.Dataset:
-    scores = experiment.estimates
+    scores = experiment.estimates()
     estimate = recovered(experiment, scores.values)[0]
     leaders = np.sort(np.argsort(-np.abs(estimate), kind="stable")[: min(top, np.isfinite(estimate).sum())])
     agreement = {}

@@ -48,9 +48,8 @@ class Experiment:
     ) -> None:
         """``sites`` are all that variants may touch. ``opaque`` means that the user's code will run.
 
-        The ``estimated`` patches get first-order scores along with the baselines, in ``estimates``.
+        The ``estimated`` patches get first-order scores along with the baselines; see ``estimates``.
         """
-        limits.check_size(len(estimated), len(pairs))
         self.subject, self.pairs, self.settings = subject, pairs, settings
         rig, anatomy, sites = subject.rig(settings.batch_size), subject.anatomy, list(sites)
         self.rig = rig = replace(rig, customized=True, opaque=True) if opaque else rig
@@ -84,9 +83,12 @@ class Experiment:
                 estimates.append(reply["estimates"])
         self.raw = torch.cat(baselines, dim=1).double().numpy()
         self.corrupt, self.clean = self._by_pair(self.raw)
-        values = self._by_pair(torch.cat(estimates, dim=1).double().numpy())
-        self._blank_absent(values, estimated)
-        self.estimates = Scores(values, np.zeros(len(values)))
+        self._estimated, self._raw_estimates = estimated, torch.cat(estimates, dim=1)
+
+    def estimates(self) -> Scores:
+        values = self._by_pair(self._raw_estimates.double().numpy())
+        self._blank_absent(values, self._estimated)
+        return Scores(values, np.zeros(len(values)))
 
     def scores(self, variants: Sequence[Variant]) -> Scores:
         limits.check_size(len(variants), len(self.pairs))
